@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers, a file per op. Installed as `fastproto._kernels`."""
