@@ -1,0 +1,176 @@
+"""WARM: whiten each class, cross-attend to it from learned tokens, and colour the result (arXiv 2509.13907)."""
+
+import torch
+from torch import Tensor, nn
+
+from fastproto import ops
+from fastproto.method import Clouds, Method, occupied
+from fastproto.ops.arguments import as_float, full_precision
+
+ALIGNMENTS = ("whiten", "standardise", "centre", "none")
+
+
+class WARM(nn.Module):
+    """Make `tokens` prototypes for each class of a support set.
+
+    Args:
+        dim: the width of the features.
+        tokens: prototypes per class. Background, class 0, has one learned set, and all other classes share another.
+        classes: background included.
+        alignment: what is taken out of each class before attention: its mean and covariance ("whiten"), its mean and
+            variances ("standardise"), its mean ("centre"), or nothing ("none").
+        restore: whether to put it back afterwards.
+        ridge: added to the covariance, relative to the mean variance.
+    """
+
+    def __init__(
+        self,
+        dim: int = 192,
+        tokens: int = 100,
+        classes: int = 2,
+        *,
+        alignment: str = "whiten",
+        restore: bool = True,
+        ridge: float = 1e-4,
+    ) -> None:
+        super().__init__()
+        if alignment not in ALIGNMENTS:
+            raise ValueError(f"alignment must be one of {', '.join(ALIGNMENTS)}, not {alignment!r}")
+        for name, size in (("dim", dim), ("tokens", tokens), ("classes", classes)):
+            if size < 1:
+                raise ValueError(f"{name} must be at least 1, but is {size}")
+        self.classes, self.alignment, self.restore, self.ridge = classes, alignment, restore, ridge
+        self.tokens = nn.Parameter(torch.empty(2, tokens, dim))
+        # A key bias would move all of a token's scores alike, which the softmax undoes.
+        self.query, self.key, self.value = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim)
+        for matrix in (*self.tokens.data, self.query.weight, self.key.weight, self.value.weight):
+            nn.init.xavier_uniform_(matrix)
+        for bias in (self.query.bias, self.value.bias):
+            nn.init.zeros_(bias)
+
+    def forward(
+        self, features: Tensor, labels: Tensor, classes: int | None = None, *, offsets: Tensor | None = None
+    ) -> Tensor:
+        """Return prototypes (classes, tokens, dim); those of an empty class are +inf.
+
+        Args:
+            features: (points, dim).
+            labels: (points,), in -1..classes - 1.
+            classes: overrides the constructor's; no weight depends on it.
+            offsets: (shots + 1,), on the CPU. Prototypes are then made per shot, and averaged over the shots that
+                hold the class.
+        """
+        classes = self.classes if classes is None else classes
+        features = as_float("features", features)
+        if features.ndim != 2 or features.shape[1] != self.tokens.shape[2]:
+            raise ValueError(f"features must have shape (points, {self.tokens.shape[2]}), not {tuple(features.shape)}")
+        shots = 1 if offsets is None else len(offsets) - 1
+        groups = labels if offsets is None else ops.cloud_groups(features, labels, classes, offsets)
+        with full_precision(features):
+            prototypes, count = self._attend(features, groups, classes, shots)
+            present = (count > 0)[:, None, None]
+            if shots > 1:
+                total = torch.where(present, prototypes, 0).unflatten(0, (shots, classes)).sum(0)
+                holders = present.unflatten(0, (shots, classes)).sum(0)
+                prototypes, present = total / holders.clamp_min(1), holders > 0
+            return torch.where(present, prototypes, torch.inf)
+
+    def _attend(self, features: Tensor, groups: Tensor, classes: int, shots: int) -> tuple[Tensor, Tensor]:
+        """Return the prototypes and the size of each (shot, class) group."""
+        mean, covariance, count = ops.class_moments(features, groups, shots * classes)
+        mean, root, inverse_root = self._align(mean, covariance)
+        # The key projection moves to the query side, so no per-point key is ever stored.
+        tokens: Tensor = self.tokens
+        queries = self.query(tokens) @ self.key.weight
+        if (classes, shots) != (2, 1):
+            tokens, queries = (
+                torch.cat([pair[:1], pair[1:].expand(classes - 1, -1, -1)]).repeat(shots, 1, 1)
+                for pair in (tokens, queries)
+            )
+        attended = tokens + self.value(ops.whitened_attention(queries, features, groups, mean, inverse_root))
+        return torch.baddbmm(mean[:, None], attended, root) if self.restore else attended, count
+
+    def _align(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the shift, the scale and the inverse scale of each group."""
+        if self.alignment == "whiten":
+            return mean, *ops.matrix_roots(covariance, ridge=self.ridge)
+        if self.alignment == "standardise":
+            return mean, *ops.matrix_roots(covariance.diagonal(dim1=1, dim2=2).diag_embed(), ridge=self.ridge)
+        identity = torch.ones_like(mean).diag_embed()
+        return mean if self.alignment == "centre" else torch.zeros_like(mean), identity, identity
+
+
+def margin_loss(prototypes: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+    """Return the sum over query points of how much farther their own class is than the nearest other.
+
+    Ignored points, and the points of a class without prototypes, take no part.
+    """
+    distances = ops.min_distance(features, prototypes).distances
+    labels = ops.cloud_groups(distances, labels, len(prototypes))
+    column = labels.clamp_min(0)[:, None]
+    own, other = distances.gather(1, column)[:, 0], distances.scatter(1, column, torch.inf).min(1).values
+    counted = (labels >= 0) & occupied(prototypes).any(1)[column[:, 0]]
+    return torch.where(counted, own - other, 0).relu().sum()
+
+
+def simplification_loss(prototypes: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+    """Return how badly each class's prototypes and support points cover each other, averaged over classes.
+
+    A class scores the mean distance from a point to its nearest prototype, plus the mean and the largest distance
+    from a prototype to its nearest point. A class without points or prototypes takes no part.
+    """
+    nearest = ops.two_way_distance(features, labels, prototypes)
+    members = torch.arange(len(prototypes), device=labels.device)[:, None] == labels
+    slots = nearest.nearest_point >= 0
+    from_points = torch.where(members & (nearest.nearest_prototype >= 0), nearest.to_prototype, 0).sum(1)
+    from_slots = torch.where(slots, nearest.to_point, 0)
+    means = from_points / members.sum(1).clamp_min(1) + from_slots.sum(1) / slots.sum(1).clamp_min(1)
+    return (means + from_slots.amax(1)).sum() / slots.any(1).sum().clamp_min(1)
+
+
+def warm_loss(
+    prototypes: Tensor,
+    support_features: Tensor,
+    support_labels: Tensor,
+    query_features: Tensor,
+    query_labels: Tensor,
+    *,
+    simplification: float = 0.5,
+) -> Tensor:
+    """Return the margin loss on the query plus `simplification` times the simplification loss on the support."""
+    margin = margin_loss(prototypes, query_features, query_labels)
+    return margin + simplification * simplification_loss(prototypes, support_features, support_labels)
+
+
+class WarmMethod(Method):
+    """WARM's prototypes, classification by the nearest one, and WARM's loss."""
+
+    def __init__(
+        self,
+        dim: int = 192,
+        tokens: int = 100,
+        alignment: str = "whiten",
+        restore: bool = True,
+        ridge: float = 1e-4,
+        simplification: float = 0.5,
+    ) -> None:
+        super().__init__()
+        self.warm = WARM(dim, tokens, alignment=alignment, restore=restore, ridge=ridge)
+        self.simplification = simplification
+
+    def prototypes(self, support: Clouds) -> Tensor:
+        offsets = support.offsets if len(support.offsets) > 2 else None
+        return self.warm(support.features, support.labels, support.ways + 1, offsets=offsets)
+
+    def logits(self, prototypes: Tensor, query: Tensor) -> Tensor:
+        return -ops.min_distance(query, prototypes).distances
+
+    def loss(self, prototypes: Tensor, support: Clouds, query: Clouds) -> Tensor:
+        return warm_loss(
+            prototypes,
+            support.features,
+            support.labels,
+            query.features,
+            query.labels,
+            simplification=self.simplification,
+        )
