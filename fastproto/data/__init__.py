@@ -1,0 +1,1 @@
+"""Data sets, blocks, episodes and generated rooms, as NumPy arrays."""

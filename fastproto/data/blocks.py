@@ -1,0 +1,131 @@
+"""A data folder as a numbered list of 1 m x 1 m blocks, read on demand."""
+
+import hashlib
+import math
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from fastproto.data.datasets import Dataset
+
+ROOMS = Path("scenes/data")
+BLOCKS = Path("blocks_bs1_s1/data")
+MIN_BLOCK_POINTS = 1000
+ROW_TYPE = np.dtype(np.uint32)
+ROW_MEMORY = 128 << 20  # bytes of row numbers held in memory; a longer list moves to a temporary file
+
+
+def cut_room(xy: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the rows of each block of a room whose coordinates (points, 2) start at zero.
+
+    A point on a border belongs to both neighbours, and sparse blocks are left out.
+    """
+    x, y = np.ascontiguousarray(xy.T)
+    for i in range(max(math.ceil(x.max()), 1)):
+        strip = np.flatnonzero((x >= i) & (x <= i + 1))
+        if len(strip) < MIN_BLOCK_POINTS:
+            continue
+        across = y[strip]
+        for j in range(max(math.ceil(y.max()), 1)):
+            rows = strip[(across >= j) & (across <= j + 1)]
+            if len(rows) >= MIN_BLOCK_POINTS:
+                yield rows
+
+
+class _Cut(NamedTuple):
+    """Where a block lies in its room."""
+
+    origin: np.ndarray  # (3,) the room's minimum
+    position: int  # of the block's row numbers in the row file
+
+
+class Blocks:
+    """The blocks of a folder, ordered by room name and block number, whichever layout the folder has.
+
+    Every file is read once to count its classes. No point stays in memory, and nothing is written to the folder.
+    """
+
+    def __init__(self, folder: Path, dataset: Dataset) -> None:
+        self.folder, self.dataset = folder, dataset
+        self.names: list[str] = []
+        self._sources: list[tuple[Path, _Cut | None]] = []
+        self._rows = tempfile.SpooledTemporaryFile(ROW_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._rows.close)
+
+        ready = sorted((folder / BLOCKS).glob("[!.]*.npy"), key=_block_order)
+        paths = ready or sorted((folder / ROOMS).glob("[!.]*.npy"), key=lambda path: path.stem)
+        if not paths:
+            raise ValueError(f"{folder} holds neither {ROOMS}/*.npy nor {BLOCKS}/*.npy")
+        counts = []
+        for path in tqdm(paths, desc="reading", unit="file", leave=False, disable=None):
+            points = _open(path)
+            labels = _checked_labels(points, path, dataset)
+            for name, cut, rows in [(path.stem, None, slice(None))] if ready else self._cut(path, points):
+                self.names.append(name)
+                self._sources.append((path, cut))
+                counts.append(np.bincount(labels[rows] + 1, minlength=len(dataset.class_names) + 1))
+        if not counts:
+            raise ValueError(f"{folder} has no 1 m block with {MIN_BLOCK_POINTS} points; coordinates must be in metres")
+        self.sizes = np.sum(counts, axis=1)
+        self.counts = np.stack(counts)[:, 1:]  # (blocks, classes)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        """Return a block (points, 7) in float64: xyz from the room's minimum, rgb, class id."""
+        path, cut = self._sources[index]
+        if cut is None:
+            return np.array(_open(path), dtype=np.float64)
+        self._rows.seek(cut.position)
+        rows = np.frombuffer(self._rows.read(self.sizes[index] * ROW_TYPE.itemsize), ROW_TYPE)
+        block = _open(path).take(rows, axis=0).astype(np.float64, copy=False)
+        block[:, :3] -= cut.origin
+        return block
+
+    def eligible(self, class_id: int) -> np.ndarray:
+        """Return the blocks in which the class has over 5 % of the points, and over 100."""
+        return np.flatnonzero(self.counts[:, class_id] > np.maximum(self.sizes // 20, 100))
+
+    def fingerprint(self) -> str:
+        """Return a digest of the blocks' names and class counts."""
+        return hashlib.sha256(repr((self.names, self.counts.tolist())).encode()).hexdigest()[:16]
+
+    def _cut(self, path: Path, room: np.ndarray) -> Iterator[tuple[str, _Cut, np.ndarray]]:
+        origin = np.array([room[:, axis].min() for axis in range(3)], dtype=np.float64)
+        for number, rows in enumerate(cut_room(room[:, :2] - origin[:2])):
+            yield f"{path.stem}_block_{number}", _Cut(origin, self._rows.tell()), rows
+            self._rows.write(rows.astype(ROW_TYPE).tobytes())
+
+
+def _block_order(path: Path) -> tuple[str, int, str]:
+    room, _, number = path.stem.rpartition("_block_")
+    return room, len(number), number
+
+
+def _open(path: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path} is not a whole .npy array of numbers: {error}") from error
+
+
+def _checked_labels(points: np.ndarray, path: Path, dataset: Dataset) -> np.ndarray:
+    if points.ndim != 2 or points.shape[1] != 7 or not len(points) or points.dtype.kind not in "fiu":
+        raise ValueError(f"{path} holds {points.dtype} {points.shape}; expected (points, 7): x y z r g b class")
+    if not np.isfinite(points).all():
+        raise ValueError(f"{path} holds NaN or infinite values")
+    if any(channel.min() < 0 or channel.max() > 255 for channel in points[:, 3:6].T):
+        raise ValueError(f"{path} has colours outside 0 to 255")
+    labels = points[:, 6].astype(np.int64)
+    wrong = (labels != points[:, 6]) | (labels < -1) | (labels >= len(dataset.class_names))
+    if wrong.any():
+        raise ValueError(
+            f"{path} has class id {points[wrong.argmax(), 6]:g}; {dataset.name} has 0 to {len(dataset.class_names) - 1}"
+        )
+    return labels

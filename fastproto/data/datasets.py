@@ -1,0 +1,57 @@
+"""The benchmarks' classes, folds and protocol names."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+PROTOCOLS = ("uniform", "classic")  # the default first
+POINTS = 2048  # per cloud
+
+
+class Dataset(NamedTuple):
+    """Class names in id order, and for each fold its test classes in the order that they are tested."""
+
+    name: str
+    class_names: tuple[str, ...]
+    folds: tuple[tuple[int, ...], ...]
+
+    def test_classes(self, fold: int) -> tuple[int, ...]:
+        if not 0 <= fold < len(self.folds):
+            raise ValueError(f"{self.name} has folds 0 to {len(self.folds) - 1}, not {fold}")
+        return self.folds[fold]
+
+    def base_classes(self, fold: int) -> tuple[int, ...]:
+        """Return the classes that may be trained on, by rising id: the test classes of the other folds."""
+        return tuple(sorted(set().union(*self.folds) - set(self.test_classes(fold))))
+
+    def names(self, classes: Iterable[int]) -> list[str]:
+        return [self.class_names[index] for index in classes]
+
+
+S3DIS = Dataset(
+    "s3dis",
+    (
+        *("ceiling", "floor", "wall", "beam", "column", "window", "door"),
+        *("table", "chair", "sofa", "bookcase", "board", "clutter"),
+    ),
+    ((3, 11, 10, 0, 8, 4), (6, 1, 9, 7, 2, 5)),
+)
+
+# AttMPTI's ids, which are not those of ScanNet's own benchmark. "refridgerator" is the data set's spelling.
+SCANNET = Dataset(
+    "scannet",
+    (
+        *("unannotated", "wall", "floor", "chair", "table", "desk", "bed", "bookshelf", "sofa", "sink", "bathtub"),
+        *("toilet", "curtain", "counter", "door", "window", "shower curtain", "refridgerator", "picture", "cabinet"),
+        "otherfurniture",
+    ),
+    ((10, 6, 7, 19, 3, 13, 12, 5, 14, 2), (20, 18, 17, 16, 9, 8, 4, 11, 1, 15)),
+)
+
+DATASETS = {dataset.name: dataset for dataset in (S3DIS, SCANNET)}
+SYNONYMS = {"bookshelf": "bookcase"}
+
+
+def shared_classes(names: Iterable[str], others: Iterable[str]) -> list[str]:
+    """Return those of `names` that are also in `others`, which may come from another data set."""
+    known = {SYNONYMS.get(name, name) for name in others}
+    return [name for name in names if SYNONYMS.get(name, name) in known]

@@ -1,0 +1,36 @@
+"""Small data folders and episode files for tests."""
+
+import h5py
+import numpy as np
+
+from fastproto.data.blocks import ROOMS
+
+
+def write_room(data, name, room):
+    (data / ROOMS).mkdir(parents=True, exist_ok=True)
+    np.save(data / ROOMS / f"{name}.npy", room)
+
+
+def striped_room(seed=0, length=26):
+    """A corridor whose metre i is a third class i mod 13, a third the next class, and a third clutter."""
+    rng = np.random.default_rng(seed)
+    xyz = rng.uniform(0, (length, 1, 3), (length * 1500, 3))
+    xyz[0] = 0
+    band = xyz[:, 2].astype(int)
+    labels = np.where(band == 2, 12, (xyz[:, 0].astype(int) + band) % 13)
+    colours = np.random.default_rng(0).uniform(30, 225, (13, 3))[labels] + rng.uniform(-30, 30, xyz.shape)
+    return np.column_stack([xyz + np.array([-7.5, 11.25, 2]), colours.round(), labels])
+
+
+def write_episode(path, episode, masks=None):
+    """Save an episode as the releases do, with AttMPTI's binary masks unless others are given."""
+    ways, points = len(episode.classes), len(episode.query[0].labels)
+    if masks is None:
+        masks = np.stack([cloud.labels > 0 for cloud in episode.support])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file["support_ptclouds"] = np.stack([cloud.points for cloud in episode.support]).reshape(ways, -1, points, 9)
+        file["support_masks"] = masks.reshape(ways, -1, points).astype(np.int32)
+        file["query_ptclouds"] = np.stack([cloud.points for cloud in episode.query])
+        file["query_labels"] = np.stack([cloud.labels for cloud in episode.query])
+        file["sampled_classes"] = np.array(episode.classes, dtype=np.int32)
