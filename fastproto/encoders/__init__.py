@@ -1,0 +1,1 @@
+"""Networks that turn concatenated clouds into per-point features."""

@@ -1,0 +1,63 @@
+"""The few-shot methods by name, with their options as JSON values."""
+
+import inspect
+from typing import Any
+
+from fastproto.baselines import FarthestPoints, ProtoNet
+from fastproto.method import Method
+from fastproto.mpti import AttMPTI
+from fastproto.prototypes import check_choice
+from fastproto.qge import QGE, DistanceQGE
+from fastproto.warm import WarmMethod
+
+_PARTS: dict[str, tuple[type[Method], type[QGE] | None]] = {
+    "warm": (WarmMethod, None),
+    "warm-qge": (WarmMethod, DistanceQGE),
+    "fps": (FarthestPoints, None),
+    "protonet": (ProtoNet, None),
+    "protonet-qge": (ProtoNet, QGE),
+    "attmpti": (AttMPTI, None),
+    "attmpti-qge": (AttMPTI, QGE),
+}
+METHODS = tuple(_PARTS)
+
+
+def default_options(name: str) -> dict[str, Any]:
+    """Return every option of the method and its plug-ins, with its default."""
+    check_choice("method", name, METHODS)
+    base, plug_in = _PARTS[name]
+    return _defaults(base) | (_defaults(QGE) | _defaults(plug_in) if plug_in else {})
+
+
+def build_method(name: str, dim: int, **options: Any) -> Method:
+    """Return the named method for features `dim` wide."""
+    defaults = default_options(name)
+    for option, value in options.items():
+        if option not in defaults:
+            raise ValueError(f"{name} has no option {option!r}; its options are {', '.join(defaults)}")
+        _check_type(option, value, defaults[option])
+    base, plug_in = _PARTS[name]
+    own = {option: options.pop(option) for option in _defaults(base) if option in options}
+    if "dim" in inspect.signature(base).parameters:
+        own["dim"] = dim
+    return plug_in(base(**own), dim, **options) if plug_in else base(**own)
+
+
+def _defaults(constructor: type) -> dict[str, Any]:
+    parameters = inspect.signature(constructor).parameters.values()
+    return {
+        entry.name: entry.default for entry in parameters if entry.default is not entry.empty and entry.name != "dim"
+    }
+
+
+def _check_type(option: str, value: Any, default: Any) -> None:
+    kinds: dict[type, tuple[str, tuple[type, ...]]] = {
+        bool: ("true or false", (bool,)),
+        int: ("an integer", (int,)),
+        float: ("a number", (int, float)),
+        str: ("a string", (str,)),
+        type(None): ("an integer or null", (int, type(None))),
+    }
+    wanted, types = kinds[type(default)]
+    if not isinstance(value, types) or isinstance(value, bool) != isinstance(default, bool):
+        raise ValueError(f"{option} must be {wanted}, not {value!r}")
