@@ -6,9 +6,8 @@ from fastproto.data.rooms import generate_room
 
 def test_a_seed_fixes_the_room():
     np.testing.assert_array_equal(generate_room(3, density=100), generate_room(3, density=100))
-    assert (
-        np.abs(np.ptp(generate_room(3, 100)[:, :3], axis=0) - np.ptp(generate_room(4, 100)[:, :3], axis=0)).max() > 0.05
-    )
+    sizes = [np.ptp(generate_room(seed, density)[:, :3], axis=0) for seed, density in [(3, 100), (3, 300), (4, 100)]]
+    assert np.abs(sizes[0] - sizes[1]).max() < 0.02 < np.abs(sizes[0] - sizes[2]).max()
 
 
 @pytest.mark.parametrize("seed", range(12))

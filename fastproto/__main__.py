@@ -1,0 +1,5 @@
+import sys
+
+from fastproto.driver.cli import main
+
+sys.exit(main())

@@ -1,0 +1,57 @@
+"""IoU per class from counts summed over all episodes, with a bootstrap interval."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastproto.data.protocols import Stream, generator
+
+RESAMPLES = 2000
+
+
+class Score(NamedTuple):
+    """In percent. The 95 % interval is None when some combination of classes has a single episode."""
+
+    iou: float
+    interval: tuple[float, float] | None
+
+
+class Tally:
+    """Each episode's intersection and union, by class. Background is not a class."""
+
+    def __init__(self, classes: Sequence[int]) -> None:
+        self.classes = list(classes)
+        self._counts: dict[frozenset[int], list[np.ndarray]] = {}
+
+    def add(self, classes: Sequence[int], predicted: np.ndarray, truth: np.ndarray) -> None:
+        """Count an episode in which label n means `classes[n - 1]`. Points whose truth is -1 are left out."""
+        counts = np.zeros((2, len(self.classes)), dtype=np.int64)
+        for way, class_id in enumerate(classes, start=1):
+            claimed, true = (predicted == way) & (truth >= 0), truth == way
+            counts[:, self.classes.index(class_id)] = np.count_nonzero(claimed & true), np.count_nonzero(claimed | true)
+        self._counts.setdefault(frozenset(classes), []).append(counts)
+
+    def scores(self) -> tuple[Score, dict[int, Score]]:
+        """Return the mean IoU and each class's.
+
+        The protocol fixes the number of episodes of each combination of classes, so each is resampled on its own.
+        """
+        groups = [np.stack(counts) for counts in self._counts.values()]  # (episodes, 2, classes)
+        values = _ious(np.concatenate(groups).sum(axis=0)).tolist()
+        intervals: list[tuple[float, float] | None] = [None] * len(values)
+        if min(map(len, groups)) > 1:
+            rng = generator(0, Stream.BOOTSTRAP)
+            totals = np.zeros((RESAMPLES, 2, len(self.classes)))
+            for counts in groups:
+                repeats = rng.multinomial(len(counts), np.full(len(counts), 1 / len(counts)), RESAMPLES)
+                totals += np.tensordot(repeats, counts, 1)
+            intervals = [*map(tuple, np.percentile(_ious(totals), [2.5, 97.5], axis=0).T.tolist())]
+        *each, mean = map(Score, values, intervals)
+        return mean, dict(zip(self.classes, each, strict=True))
+
+
+def _ious(counts: np.ndarray) -> np.ndarray:
+    """Turn counts (..., 2, classes) into IoUs (..., classes + 1), their mean last."""
+    ious = 100 * counts[..., 0, :] / np.maximum(counts[..., 1, :], 1)
+    return np.concatenate([ious, ious.mean(axis=-1, keepdims=True)], axis=-1)
