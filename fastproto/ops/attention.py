@@ -43,10 +43,13 @@ def whitened_attention(
     labels = as_index("labels", labels)
     named = {"queries": queries, "features": features, "labels": labels, "mean": mean, "inverse_root": inverse_root}
     dim = check_arrays(_WHITENED_INPUTS, named)["dim"]
-    # Whitening moves to the few queries and results, so that the centred points are both keys and values.
+    # Whitening moves to the few queries and results, so that the centred points are both keys and values. Rounding
+    # in these two small products would hit all points alike and never average out, so they are made in float64.
+    whitening = inverse_root if inverse_root.is_mps else inverse_root.double()
     with full_precision(features):
-        folded = torch.bmm(queries * (dim**-0.5 if scale is None else scale), inverse_root.mT)
-        return torch.bmm(_class_attention(folded, features, labels, mean)[0], inverse_root)
+        folded = torch.bmm(queries.to(whitening) * (dim**-0.5 if scale is None else scale), whitening.mT)
+        attended = _class_attention(folded.to(features), features, labels, mean)[0]
+        return torch.bmm(attended.to(whitening), whitening).to(features)
 
 
 def _run(kernel: str, queries: Tensor, features: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
