@@ -143,7 +143,8 @@ class DistanceQGE(QGE):
     """QGE for WARM, whose logits are negated distances and whose own loss is a sum of distances over the query.
 
     HR measures both in units of `hr_scale` times the query's spread, and the loss per point, so that its terms
-    weigh alike on features of any scale.
+    weigh alike on features of any scale. The cross-entropy stays beside that loss, whose margin is zero for a tie:
+    BPA could meet it by copying the foreground's prototypes.
     """
 
     def __init__(
@@ -155,5 +156,6 @@ class DistanceQGE(QGE):
 
     def _assess(self, prototypes: Tensor, support: Clouds, query: Clouds) -> tuple[Tensor, Tensor]:
         unit, points = self.hr_scale * spread(query.features), (query.labels >= 0).sum().clamp_min(1)
-        loss = self.method.loss(prototypes, support, query)
-        return self.method.logits(prototypes, query.features) / unit, loss / (unit * points)
+        logits = self.method.logits(prototypes, query.features) / unit
+        own = self.method.loss(prototypes, support, query)
+        return logits, cross_entropy(logits, query.labels) + own / (unit * points)

@@ -47,7 +47,11 @@ def test_the_loss_equals_its_formula(base, options):
     losses = [qge.method.loss(side, source, query) for side, source in zip(prototypes, sources, strict=True)]
     if base == "warm":
         unit = 0.1 * query.features.detach().var(0, correction=0).sum().sqrt()
-        logits, losses = [side / unit for side in logits], [side / unit / (query.labels >= 0).sum() for side in losses]
+        logits = [side / unit for side in logits]
+        losses = [
+            cross_entropy(side, query.labels, ignore_index=-1) + own / unit / (query.labels >= 0).sum()
+            for side, own in zip(logits, losses, strict=True)
+        ]
     literal = losses[1] + options.get("hr_weight", 1) * literal_distance(options, prototypes, logits, query.labels)
     literal = literal if options.get("hr_loss") == "release" else literal + losses[0]
     inputs = [support.features, query.features, *qge.parameters()]
