@@ -70,21 +70,21 @@ def test_with_both_plug_ins_off_it_is_the_plain_method(base):
 @pytest.mark.parametrize("scale", [1, 100])
 @pytest.mark.parametrize("base", ["protonet", "warm"])
 def test_adaptation_alone_learns_where_the_query_background_lies(base, scale):
-    support, query = random_episode(ways=1, shots=1, points=100, dtype=torch.float32)
-    misplaced = torch.where(support.labels[:, None] == 0, 4 - support.features, support.features)
+    support, query = random_episode(ways=1, shots=1, points=100, dim=24, dtype=torch.float32)
+    misplaced = torch.where(support.labels[:, None] == 0, -support.features, support.features)
     support, query = (
         support._replace(features=scale * misplaced.detach()),
         query._replace(features=scale * query.features.detach()),
     )
     torch.manual_seed(0)
-    qge = build_method(f"{base}-qge", 6, **SMALL[base], bpa_normalise=True)
+    qge = build_method(f"{base}-qge", 24, **SMALL[base], bpa_normalise=True)
 
     def accuracy():
         return (qge.eval()(support, query.features).argmax(1) == query.labels)[query.labels >= 0].float().mean()
 
-    before, optimiser = accuracy(), torch.optim.Adam(qge.adaptation.parameters(), 0.05)
-    for _ in range(40):
+    before, optimiser = accuracy(), torch.optim.Adam(qge.adaptation.parameters(), 0.01)
+    for _ in range(30):
         optimiser.zero_grad()
         qge.train().episode_loss(support, query).backward()
         optimiser.step()
-    assert accuracy() > before + 0.15
+    assert before < 0.7 < 0.95 < accuracy()
