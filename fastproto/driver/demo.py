@@ -10,7 +10,7 @@ from fastproto.data.blocks import ROOMS
 from fastproto.data.datasets import S3DIS
 from fastproto.data.rooms import generate_room
 from fastproto.driver.evaluate import evaluate, format_scores
-from fastproto.driver.figures import write_episodes
+from fastproto.driver.figures import write_picture
 from fastproto.driver.files import atomic_write
 from fastproto.driver.train import pretrain, train
 
@@ -21,12 +21,14 @@ TRAINING_STEPS = 600
 REPEATS = 30
 
 
-def write_rooms(data: Path, count: int) -> None:
+def write_rooms(data: Path, count: int) -> list[Path]:
     """Make `data` a data folder of generated rooms. Files that are already there are kept."""
-    for seed in range(count):
-        if not (path := data / ROOMS / f"generated_{seed}.npy").exists():
+    paths = [data / ROOMS / f"generated_{seed}.npy" for seed in range(count)]
+    for seed, path in enumerate(paths):
+        if not path.exists():
             with atomic_write(path) as file:
                 np.save(file, generate_room(seed).astype(np.float32))
+    return paths
 
 
 def demo(output: Path, device: str | None = None) -> None:
@@ -35,7 +37,7 @@ def demo(output: Path, device: str | None = None) -> None:
     shared: dict[str, Any] = {"data": data, "dataset": S3DIS.name, "fold": 0, "points": POINTS, "device": device}
 
     print(f"[1/4] Generating {ROOM_COUNT} furnished rooms in {data}")
-    write_rooms(data, ROOM_COUNT)
+    rooms = write_rooms(data, ROOM_COUNT)
     print("[2/4] Pre-training the encoder, briefly")
     pretrain(output=encoder, steps=PRETRAINING_STEPS, batch_size=4, resume=True, **shared)
     print("[3/4] Training WARM on the frozen encoder")
@@ -49,5 +51,6 @@ def demo(output: Path, device: str | None = None) -> None:
         (S3DIS.class_names[episode.classes[0]], episode, ours.predictions[episode.name])
         for episode in islice(ours.episodes, 0, None, REPEATS)
     ]
-    write_episodes(output / "demo.png", "WARM on generated rooms: the first test episode of each class", examples)
+    title = "WARM on 1 m blocks of generated rooms: the first test episode of each class that it was never trained on"
+    write_picture(output / "demo.png", title, [np.load(path) for path in rooms[:3]], examples)
     print(f"\nThese are generated rooms and a short training, not a benchmark. Picture: {output / 'demo.png'}")

@@ -13,7 +13,8 @@ from fastproto.data.protocols import Cloud
 from fastproto.driver.files import atomic_write
 
 BACKGROUND, FOREGROUND = "#c4c9d0", "#e4572e"
-ELEVATION = 0.4
+ELEVATION = 0.45
+SHADE = 0.88  # keeps white surfaces visible on white
 
 
 def draw_cloud(axes: Axes, xyz: np.ndarray, colours: np.ndarray, *, size: float, azimuth: float = 0.6) -> None:
@@ -27,12 +28,24 @@ def draw_cloud(axes: Axes, xyz: np.ndarray, colours: np.ndarray, *, size: float,
     axes.set_axis_off()
 
 
-def write_episodes(path: Path, title: str, examples: Sequence[tuple[str, Episode, np.ndarray]]) -> None:
-    """Draw 1-way 1-shot episodes, each given with its class name and its prediction, two to a row."""
+def draw_room(axes: Axes, room: np.ndarray) -> None:
+    """Draw a room (points, 7) with its top and its two near walls cut away."""
+    xyz = room[:, :3] - room[:, :3].min(axis=0)
+    kept = np.flatnonzero((xyz[:, :2].min(axis=1) > 0.5) & (xyz[:, 2] < 2.3))
+    draw_cloud(axes, xyz[kept], room[kept, 3:6] / 255, size=4)
+
+
+def write_picture(
+    path: Path, title: str, rooms: Sequence[np.ndarray], examples: Sequence[tuple[str, Episode, np.ndarray]]
+) -> None:
+    """Draw rooms, and beside them 1-way 1-shot episodes, each given with its class name and its prediction."""
     rows = (len(examples) + 1) // 2
-    figure = Figure(figsize=(14, 3.1 * rows + 0.5), layout="constrained")
-    figure.suptitle(title, fontsize=13)
-    panels = figure.subfigures(rows, 2, wspace=0.06, squeeze=False).flat
+    figure = Figure(figsize=(17, 2.9 * rows + 0.5), layout="constrained")
+    figure.suptitle(title, fontsize=14)
+    left, right = figure.subfigures(1, 2, width_ratios=(1, 3), squeeze=False).flat
+    for axes, room in zip(left.subplots(len(rooms), squeeze=False).flat, rooms, strict=True):
+        draw_room(axes, room)
+    panels = right.subfigures(rows, 2, wspace=0.06, squeeze=False).flat
     for panel, (name, episode, predicted) in zip(panels, examples, strict=False):
         panel.suptitle(name, fontweight="bold")
         support, query = episode.support[0], episode.query[0]
@@ -44,11 +57,13 @@ def write_episodes(path: Path, title: str, examples: Sequence[tuple[str, Episode
             "truth": (query, query.labels),
         }
         for axes, (caption, (cloud, labels)) in zip(panel.subplots(1, len(views)), views.items(), strict=True):
-            colours = cloud.points[:, 3:6] if labels is None else to_rgba_array([BACKGROUND, FOREGROUND])[labels]
-            draw_cloud(axes, cloud.points[:, :3], colours, size=14_000 / len(colours), azimuth=_open_side(cloud))
+            colours = (
+                SHADE * cloud.points[:, 3:6] if labels is None else to_rgba_array([BACKGROUND, FOREGROUND])[labels]
+            )
+            draw_cloud(axes, cloud.points[:, :3], colours, size=12_000 / len(colours), azimuth=_open_side(cloud))
             axes.set_title(caption, fontsize=10)
     with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+        figure.savefig(file, format="png", dpi=100)
 
 
 def _open_side(cloud: Cloud) -> float:

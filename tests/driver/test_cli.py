@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from fastproto.methods import METHODS
 
 from fastproto.driver import cli
 from fastproto.driver.checkpoints import CHECKPOINT, read_checkpoint
+from fastproto.methods import METHODS
 
 ROOT = Path(__file__).parents[2]
 TRAIN = "train --data {data} --encoder-weights {encoder} --output {out} --points 128 --steps 2"

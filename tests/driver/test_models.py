@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from fastproto.encoders.dgcnn import DGCNN
-from fastproto.methods import build_method
 
 from fastproto.data.blocks import Blocks
 from fastproto.data.datasets import S3DIS, SCANNET
 from fastproto.data.episodes import EvaluationEpisodes, Sampler
 from fastproto.driver.models import FewShot, method_options
+from fastproto.encoders.dgcnn import DGCNN
+from fastproto.methods import build_method
 
 
 @pytest.fixture

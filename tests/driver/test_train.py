@@ -3,8 +3,6 @@ from functools import partial
 
 import pytest
 import torch
-from fastproto.methods import METHODS
-from fastproto.mpti import ConvergenceError
 
 from fastproto.driver import loop
 from fastproto.driver.checkpoints import CHECKPOINT, read_checkpoint, read_weights
@@ -12,6 +10,8 @@ from fastproto.driver.evaluate import evaluate
 from fastproto.driver.loop import METRICS
 from fastproto.driver.models import EpisodeError, FewShot
 from fastproto.driver.train import pretrain, train
+from fastproto.methods import METHODS
+from fastproto.mpti import ConvergenceError
 
 
 @pytest.fixture
