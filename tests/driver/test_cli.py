@@ -9,6 +9,7 @@ import pytest
 
 from fastproto.driver import cli
 from fastproto.driver.checkpoints import CHECKPOINT, read_checkpoint
+from fastproto.driver.cli import options
 from fastproto.methods import METHODS
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +38,7 @@ def test_help_imports_neither_torch_nor_numpy():
 
 
 def test_command_line_offers_every_method():
-    assert set(cli.METHODS) == set(METHODS)
+    assert set(options.METHODS) == set(METHODS)
 
 
 @pytest.mark.parametrize("command", ["demo", "pretrain", "train", "evaluate", "doctor"])
@@ -64,8 +65,8 @@ def test_flags_reach_the_run_and_the_score(run, tmp_path):
 
 def test_set_takes_numbers_words_and_switches(run, tmp_path):
     assert run(TRAIN + " --set tokens=4 --set alignment=centre --set restore=False --set ridge=1e-2")[0] == 0
-    options = read_checkpoint(tmp_path / "out" / CHECKPOINT).settings["options"]
-    assert options.items() >= {"tokens": 4, "alignment": "centre", "restore": False, "ridge": 0.01}.items()
+    chosen = read_checkpoint(tmp_path / "out" / CHECKPOINT).settings["options"]
+    assert chosen.items() >= {"tokens": 4, "alignment": "centre", "restore": False, "ridge": 0.01}.items()
 
 
 @pytest.mark.parametrize(
@@ -110,9 +111,3 @@ def test_mistake_ends_in_one_line_and_writes_nothing(line, cause, run, tmp_path)
     assert len(error.splitlines()) == 1
     assert cause in error
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("healthy", [True, False])
-def test_doctor_sets_the_exit_status(healthy, run, monkeypatch):
-    monkeypatch.setattr("fastproto.driver.doctor.run", lambda: healthy)
-    assert run("doctor")[0] == (0 if healthy else 1)

@@ -1,0 +1,105 @@
+"""Options that several commands share."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fastproto.data.datasets import DATASETS, POINTS, PROTOCOLS
+from fastproto.driver import recipes
+
+METHODS = ("warm", "warm-qge", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge")
+DATA_HELP = "folder with scenes/data/*.npy or blocks_bs1_s1/data/*.npy"
+WEIGHTS_HELP = "run folder or file, ours or published, to take the encoder from"
+FROM_WEIGHTS = "(default: that of the weights)"
+
+Options = argparse._ActionsContainer
+
+
+def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {least} or more, not {text}")
+        return kind(text)
+
+    return number
+
+
+def folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text)
+
+
+def option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text}")
+    try:
+        return name.replace("-", "_"), json.loads({"True": "true", "False": "false"}.get(value, value))
+    except json.JSONDecodeError:
+        return name.replace("-", "_"), value
+
+
+def add_benchmark(group: Options, *, required: bool) -> None:
+    default = "" if required else FROM_WEIGHTS
+    group.add_argument("--dataset", choices=DATASETS, required=required, help=f"whose classes the data has {default}")
+    group.add_argument("--fold", type=int, choices=(0, 1), required=required, help=f"the test classes {default}")
+    group.add_argument("--points", type=at_least(64), metavar="N", help=f"points per cloud (default: {POINTS})")
+    group.add_argument("--seed", type=at_least(0), metavar="N", help="of all random choices (default: 0)")
+
+
+def add_episodes(group: Options, default: str) -> None:
+    group.add_argument("--ways", type=at_least(1), metavar="N", help=f"classes per episode (default: {default})")
+    group.add_argument("--shots", type=at_least(1), metavar="K", help=f"support clouds per class (default: {default})")
+    group.add_argument(
+        "--protocol", choices=PROTOCOLS, help=f"classic leaks labels through density (default: {PROTOCOLS[0]})"
+    )
+
+
+def add_model(group: Options, cache_gb: float) -> None:
+    group.add_argument(
+        "--set",
+        dest="options",
+        action="append",
+        type=option,
+        metavar="NAME=VALUE",
+        help="an option of the method, such as tokens=50; repeatable",
+    )
+    group.add_argument(
+        "--features",
+        choices=("edges", "attention", "linear"),
+        help="of the encoder (default: those of the weights; else edges if it is frozen, attention if it learns)",
+    )
+    group.add_argument(
+        "--cache-gb", type=at_least(0, float), metavar="GB", help=f"for frozen features (default: {cache_gb})"
+    )
+
+
+def add_run(parser: Options) -> None:
+    parser.add_argument("--data", type=folder, required=True, help=DATA_HELP)
+    parser.add_argument("--output", type=Path, required=True, metavar="RUN", help="folder for checkpoint and metrics")
+    parser.add_argument("--resume", action="store_true", help="continue the run in --output, if there is one")
+
+
+def add_recipe(group: Options, default: Callable[[str], object]) -> None:
+    number, switch = at_least(0, float), argparse.BooleanOptionalAction
+    flags: dict[str, tuple[str, dict[str, Any]]] = {
+        "steps": ("the schedule scales with it", {"type": at_least(1), "metavar": "N"}),
+        "optimiser": ("", {"choices": ("adam", "adamw")}),
+        "rate": ("learning rate", {"type": number, "metavar": "X"}),
+        "weight_decay": ("", {"type": number, "metavar": "X"}),
+        "schedule": ("of the rate", {"choices": recipes.SCHEDULES}),
+        "augment": ("rotate and jitter the clouds", {"action": switch}),
+        "train_encoder": ("let the encoder learn", {"action": switch}),
+        "encoder_rate": ("learning rate of its backbone", {"type": number, "metavar": "X"}),
+    }
+    for name, (text, keywords) in flags.items():
+        if (value := default(name)) is not None:
+            group.add_argument(f"--{name.replace('_', '-')}", help=f"{text} (default: {value})".strip(), **keywords)
+
+
+def add_device(parser: Options) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
