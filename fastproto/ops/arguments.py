@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _WIDTHS = ("dim", "hidden")
@@ -42,6 +43,9 @@ def as_float(name: str, value: Tensor) -> Tensor:
     """Return `value` in the type that it is computed in: float64 stays, every other float type is float32."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, not {_describe(value)}")
+    # torch would drop the tangent at a registered op and report a derivative of zero.
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, but fastproto's ops have no forward-mode derivative")
     return value if value.dtype in (torch.float32, torch.float64) else value.float()
 
 
