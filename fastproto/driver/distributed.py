@@ -1,0 +1,88 @@
+"""One command as several processes under `torchrun`. Without it, everything here does what one process would."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def join(device: str | None) -> torch.device:
+    """Join the other processes, if `torchrun` started some, and return this one's device: by default its own GPU."""
+    launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    name = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if launched and name.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise ValueError(f"under torchrun each process takes its own GPU; give --device cuda, not {name}")
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0) if launched else 0}"
+    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if name not in known:
+        raise ValueError(f"there is no device {name}; this machine has {', '.join(known)}")
+    if name != "cpu":
+        torch.cuda.set_device(name)
+    if launched and not dist.is_initialized():
+        dist.init_process_group("gloo" if name == "cpu" else "nccl")
+        atexit.register(dist.destroy_process_group)
+    return torch.device(name)
+
+
+def processes() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if processes() > 1 else 0
+
+
+def is_main() -> bool:
+    """Return whether this is the process that prints and writes files."""
+    return rank() == 0
+
+
+def say(text: str) -> None:
+    if is_main():
+        print(text)
+
+
+def share(count: int) -> range:
+    """Return this process's part of range(count). The parts follow each other in the order of the processes."""
+    return range(count * rank() // processes(), count * (rank() + 1) // processes())
+
+
+def gather(items: list[T]) -> list[T]:
+    """Return, to every process, the items of all in their order."""
+    if processes() == 1:
+        return items
+    parts: list[Any] = [None] * processes()
+    dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+def from_main(work: Callable[[], T]) -> T:
+    """Run `work` in the main process alone, and give every process its result or its error."""
+    if processes() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if is_main():
+        try:
+            outcome[0] = work()
+        except (ValueError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1]:
+        raise outcome[1]
+    return outcome[0]
+
+
+def add_up(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over the processes, in one exchange."""
+    if processes() > 1:
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(flat)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        torch._foreach_copy_(list(tensors), [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)])
