@@ -3,6 +3,7 @@
 import hashlib
 import math
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,6 +56,7 @@ class Blocks:
         self.names: list[str] = []
         self._sources: list[tuple[Path, _Cut | None]] = []
         self._rows = tempfile.SpooledTemporaryFile(ROW_MEMORY)  # noqa: SIM115
+        self._rows_lock = threading.Lock()
         weakref.finalize(self, self._rows.close)
 
         ready = sorted((folder / BLOCKS).glob("[!.]*.npy"), key=_block_order)
@@ -81,9 +83,10 @@ class Blocks:
         """Return a block (points, 7) in float64: xyz from the room's minimum, rgb, class id."""
         path, cut = self._sources[index]
         if cut is None:
-            return np.array(_open(path), dtype=np.float64)
-        self._rows.seek(cut.position)
-        rows = np.frombuffer(self._rows.read(self.sizes[index] * ROW_TYPE.itemsize), ROW_TYPE)
+            return _open(path).astype(np.float64, copy=False)
+        with self._rows_lock:
+            self._rows.seek(cut.position)
+            rows = np.frombuffer(self._rows.read(self.sizes[index] * ROW_TYPE.itemsize), ROW_TYPE)
         block = _open(path).take(rows, axis=0).astype(np.float64, copy=False)
         block[:, :3] -= cut.origin
         return block

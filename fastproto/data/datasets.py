@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-PROTOCOLS = ("uniform", "classic")  # the default first
-POINTS = 2048  # per cloud
+PROTOCOLS = {"uniform": 2048, "corrected": 20_480, "classic": 2048}  # with their points per cloud
+SCANS = "scans"  # the data set of a user's own rooms, whose folder gives its classes and folds
 
 
 class Dataset(NamedTuple):
@@ -48,10 +48,15 @@ SCANNET = Dataset(
 )
 
 DATASETS = {dataset.name: dataset for dataset in (S3DIS, SCANNET)}
-SYNONYMS = {"bookshelf": "bookcase"}
+SYNONYMS = {"bookshelf": "bookcase", "refridgerator": "refrigerator"}
 
 
 def shared_classes(names: Iterable[str], others: Iterable[str]) -> list[str]:
     """Return those of `names` that are also in `others`, which may come from another data set."""
-    known = {SYNONYMS.get(name, name) for name in others}
-    return [name for name in names if SYNONYMS.get(name, name) in known]
+    known = set(map(_plain, others))
+    return [name for name in names if _plain(name) in known]
+
+
+def _plain(name: str) -> str:
+    name = name.casefold().replace("_", " ")
+    return SYNONYMS.get(name, name)

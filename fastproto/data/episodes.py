@@ -1,17 +1,17 @@
-"""Seeded few-shot episodes and pre-training batches. Each is a pure function of the seed and its number."""
+"""Seeded few-shot episodes and pre-training clouds. Each is a pure function of the seed and its number."""
 
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto.data.blocks import Blocks
-from fastproto.data.datasets import POINTS, PROTOCOLS, Dataset
-from fastproto.data.protocols import Cloud, Stream, classic_rows, generator, make_cloud, relabel, uniform_rows
+from fastproto.data.datasets import Dataset
+from fastproto.data.protocols import Cloud, Protocol, Stream, generator, relabel
 
-CACHED_SAMPLES = 2048  # 90 KB each at 2,048 points
+CACHED_POINTS = 1 << 23  # of fixed samples, at 44 bytes each
 DRAW_ATTEMPTS = 100
 
 
@@ -30,7 +30,8 @@ class Episode(NamedTuple):
 class Sampler:
     """Draws episodes from blocks.
 
-    With `fixed`, a block gives the same points in every unaugmented `uniform` episode, so its features can be cached.
+    With `fixed`, a block gives the same points in every episode, so its features can be cached. That needs a
+    protocol that is blind to labels, and no augmentation.
     """
 
     def __init__(
@@ -39,38 +40,52 @@ class Sampler:
         *,
         ways: int = 1,
         shots: int = 1,
-        protocol: str = PROTOCOLS[0],
-        points: int = POINTS,
+        protocol: str = "uniform",
+        points: int | None = None,
         seed: int = 0,
         augment: bool = False,
         fixed: bool = True,
     ) -> None:
-        if protocol not in PROTOCOLS:
-            raise ValueError(f"protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}")
-        self.blocks, self.ways, self.shots, self.protocol = blocks, ways, shots, protocol
-        self.points, self.seed, self.augment = points, seed, augment
-        self.fixed = fixed and protocol == "uniform" and not augment
+        self.blocks, self.ways, self.shots, self.seed = blocks, ways, shots, seed
+        self.protocol = Protocol.of(protocol, points, augment=augment, dataset=blocks.dataset.name)
+        self.fixed = fixed and protocol != "classic" and not augment
         self._eligible = [blocks.eligible(index) for index in range(len(blocks.dataset.class_names))]
-        self._fixed_cloud = functools.lru_cache(CACHED_SAMPLES)(self._seeded_cloud)
+        self._fixed_cloud = functools.lru_cache(CACHED_POINTS // self.protocol.points)(self._seeded_cloud)
         self._identity = object()  # keeps this sampler's keys apart from those of any other
 
-    def require(self, classes: Sequence[int]) -> None:
-        """Raise unless episodes can be drawn from these classes."""
+    def settings(self) -> dict[str, Any]:
+        name, points, *_ = self.protocol
+        return {"ways": self.ways, "shots": self.shots, "protocol": name, "points": points, "seed": self.seed}
+
+    def usable(self, classes: Sequence[int]) -> tuple[int, ...]:
+        """Return the classes that have blocks enough for any episode among them. A small sample lacks some."""
         if self.ways > len(classes):
             raise ValueError(f"{self.ways} ways need as many classes, and the fold has {len(classes)}")
-        if scarce := [index for index in classes if len(self._eligible[index]) <= self.shots]:
-            raise self._shortage(scarce)
+        kept = list(classes)
+        for size in range(1, self.ways + 1):
+            scarce = [index for index in kept if len(self._eligible[index]) < size * (self.shots + 1)]
+            for group in itertools.combinations(scarce, size):
+                blocks = set().union(*(self._eligible[index] for index in group))
+                if set(group) <= set(kept) and len(blocks) < size * (self.shots + 1):
+                    kept.remove(min(group, key=lambda index: len(self._eligible[index])))
+        if len(kept) < self.ways:
+            raise self._shortage(classes)
+        return tuple(kept)
 
-    def episode(self, name: str, classes: Sequence[int], rng: np.random.Generator, ignored: Sequence[int]) -> Episode:
-        """Draw an episode of the given classes. Query points of the `ignored` classes get label -1."""
-        query_table = _label_table(self.blocks, classes)
-        query_table[list(ignored)] = -1
+    def episode(self, name: str, classes: Sequence[int], rng: np.random.Generator, fold: int | None = None) -> Episode:
+        """Draw an episode of the given classes. `fold` makes it one for training on that fold's base classes."""
+        dataset = self.blocks.dataset
+        query_table, base_table = _label_table(dataset, classes), None
+        if fold is not None:
+            base_table = _label_table(dataset, dataset.base_classes(fold))
+            if self.protocol.name != "classic":
+                query_table[list(dataset.test_classes(fold))] = -1
         support, query = [], []
         for way, (target, drawn) in enumerate(zip(classes, self._draw_blocks(classes, rng), strict=True), start=1):
             first, *others = (self._cloud(int(block), target, rng) for block in drawn)
-            query.append(relabel(first, query_table))
-            support_table = _label_table(self.blocks, [target], first=way)
-            support += [relabel(cloud, support_table) for cloud in others]
+            query.append(relabel(first, query_table, base_table))
+            support_table = _label_table(dataset, [target], first=way)
+            support += [relabel(cloud, support_table, base_table) for cloud in others]
         return Episode(name, tuple(classes), support, query)
 
     def _draw_blocks(self, classes: Sequence[int], rng: np.random.Generator) -> np.ndarray:
@@ -88,19 +103,11 @@ class Sampler:
         raise self._shortage(classes)
 
     def _cloud(self, index: int, target: int, rng: np.random.Generator) -> Cloud:
-        if self.fixed:
-            return self._fixed_cloud(index)
-        block = self.blocks[index]
-        if self.protocol == "classic":
-            rows = classic_rows(block[:, 6] == target, self.points, rng)
-        else:
-            rows = uniform_rows(len(block), self.points, rng)
-        return make_cloud(block[rows], rng if self.augment else None)
+        return self._fixed_cloud(index) if self.fixed else self.protocol.sample(self.blocks[index], rng, target)[0]
 
     def _seeded_cloud(self, index: int) -> Cloud:
-        block = self.blocks[index]
-        rows = uniform_rows(len(block), self.points, generator(self.seed, Stream.BLOCK, index))
-        return make_cloud(block[rows])._replace(key=(self._identity, index))
+        cloud, _ = self.protocol.sample(self.blocks[index], generator(self.seed, Stream.BLOCK, index))
+        return cloud._replace(key=(self._identity, index))
 
     def _shortage(self, classes: Sequence[int]) -> ValueError:
         names = self.blocks.dataset.class_names
@@ -115,18 +122,16 @@ class TrainingEpisodes:
     """An endless list of episodes of a fold's base classes."""
 
     def __init__(self, sampler: Sampler, fold: int) -> None:
-        self.sampler = sampler
-        self.classes = sampler.blocks.dataset.base_classes(fold)
-        self.ignored = () if sampler.protocol == "classic" else sampler.blocks.dataset.test_classes(fold)
-        sampler.require(self.classes)
+        self.sampler, self.fold = sampler, fold
+        self.classes = sampler.usable(sampler.blocks.dataset.base_classes(fold))
 
-    def __getitem__(self, step: int) -> Episode:
-        rng = generator(self.sampler.seed, Stream.TRAINING, step)
+    def __getitem__(self, number: int) -> Episode:
+        rng = generator(self.sampler.seed, Stream.TRAINING, number)
         classes = rng.permutation(self.classes)[: self.sampler.ways].tolist()
-        return self.sampler.episode(str(step), classes, rng, self.ignored)
+        return self.sampler.episode(str(number), classes, rng, self.fold)
 
-    def describe(self, step: int) -> str:
-        return self[step].describe(self.sampler.blocks.dataset)
+    def describe(self, number: int) -> str:
+        return self[number].describe(self.sampler.blocks.dataset)
 
 
 class EvaluationEpisodes:
@@ -134,8 +139,7 @@ class EvaluationEpisodes:
 
     def __init__(self, sampler: Sampler, fold: int, repeats: int) -> None:
         self.sampler, self.repeats = sampler, repeats
-        self.classes = sampler.blocks.dataset.test_classes(fold)
-        sampler.require(self.classes)
+        self.classes = sampler.usable(sampler.blocks.dataset.test_classes(fold))
         self.combinations = list(itertools.combinations(self.classes, sampler.ways))
 
     def __len__(self) -> int:
@@ -144,45 +148,42 @@ class EvaluationEpisodes:
     def __getitem__(self, number: int) -> Episode:
         combination, repeat = divmod(number, self.repeats)
         rng = generator(self.sampler.seed, Stream.TEST, combination, repeat)
-        return self.sampler.episode(str(number), self.combinations[combination], rng, ())
+        return self.sampler.episode(str(number), self.combinations[combination], rng)
 
     def __iter__(self) -> Iterator[Episode]:
         return (self[number] for number in range(len(self)))
 
 
-class PretrainingBatches:
-    """An endless list of batches, epoch after epoch, of the blocks that show a base class.
+class PretrainingClouds:
+    """An endless list of clouds, epoch after epoch, of the blocks that show a base class.
 
     Base classes are labelled 1, 2, ... by rising id. All else, test classes included, is 0.
     """
 
-    def __init__(self, blocks: Blocks, fold: int, *, size: int, points: int, seed: int, augment: bool) -> None:
-        self.blocks, self.size, self.points, self.seed, self.augment = blocks, size, points, seed, augment
-        self.classes = blocks.dataset.base_classes(fold)
-        self._table = _label_table(blocks, self.classes)
-        self._pool = np.unique(np.concatenate([blocks.eligible(index) for index in self.classes]))
-        self.steps_per_epoch = len(self._pool) // size
-        if not self.steps_per_epoch:
-            raise ValueError(f"{blocks.folder} has {len(self._pool)} blocks of base classes, and a batch needs {size}")
+    def __init__(self, blocks: Blocks, fold: int, protocol: Protocol, seed: int) -> None:
+        self.blocks, self.protocol, self.seed = blocks, protocol, seed
+        classes = blocks.dataset.base_classes(fold)
+        self._table = _label_table(blocks.dataset, classes)
+        pool = np.unique(np.concatenate([blocks.eligible(index) for index in classes]))
+        if not len(pool):
+            raise ValueError(f"no block in {blocks.folder} shows any of {', '.join(blocks.dataset.names(classes))}")
+        self.epoch = len(pool)
+        self._order = functools.lru_cache(2)(lambda epoch: generator(seed, Stream.EPOCH, epoch).permutation(pool))
 
-    def __getitem__(self, step: int) -> list[Cloud]:
-        epoch, batch = divmod(step, self.steps_per_epoch)
-        order = generator(self.seed, Stream.EPOCH, epoch).permutation(self._pool)
-        rng = generator(self.seed, Stream.TRAINING, step)
-        clouds = []
-        for index in order[batch * self.size : (batch + 1) * self.size]:
-            block = self.blocks[index]
-            sample = block[uniform_rows(len(block), self.points, rng)]
-            clouds.append(relabel(make_cloud(sample, rng if self.augment else None), self._table))
-        return clouds
+    def __getitem__(self, number: int) -> Cloud:
+        cloud, _ = self.protocol.sample(self.blocks[self._block(number)], generator(self.seed, Stream.TRAINING, number))
+        return relabel(cloud, self._table)
 
-    def describe(self, step: int) -> str:
-        return f"batch {step}"
+    def describe(self, number: int) -> str:
+        return self.blocks.names[self._block(number)]
+
+    def _block(self, number: int) -> int:
+        return self._order(number // self.epoch)[number % self.epoch]
 
 
-def _label_table(blocks: Blocks, classes: Sequence[int], first: int = 1) -> np.ndarray:
+def _label_table(dataset: Dataset, classes: Sequence[int], first: int = 1) -> np.ndarray:
     """Return a table for `relabel` that numbers the classes from `first`, keeps -1, and gives 0 to all else."""
-    table = np.zeros(len(blocks.dataset.class_names) + 1, dtype=np.int64)
+    table = np.zeros(len(dataset.class_names) + 1, dtype=np.int64)
     table[list(classes)] = np.arange(first, first + len(classes))
     table[-1] = -1
     return table

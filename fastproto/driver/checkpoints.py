@@ -17,8 +17,10 @@ from torch import Tensor
 
 from fastproto import __version__
 from fastproto.data.datasets import DATASETS, Dataset, shared_classes
+from fastproto.data.description import find_dataset
 from fastproto.driver.files import atomic_write
 from fastproto.driver.published import read_published
+from fastproto.driver.recipes import DEFAULT_PROTOCOLS
 
 FORMAT = 1
 CHECKPOINT = "checkpoint.safetensors"
@@ -66,6 +68,7 @@ class Weights:
 
     path: Path
     backbone: State
+    kind: str = "dgcnn"  # of encoder
     features: str | None = None
     encoder: State | None = None
     method: str | None = None
@@ -76,7 +79,13 @@ class Weights:
     base_classes: list[str] | None = None  # the names of all classes that were trained on
     ways: int = 1
     shots: int = 1
+    points: int | None = None  # per cloud in training, if the file says
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def protocol(self) -> str:
+        """The protocol that this kind of encoder is used with by default."""
+        return DEFAULT_PROTOCOLS[self.kind]
 
     def digest(self) -> str:
         """Return a digest of the encoder's values."""
@@ -85,16 +94,17 @@ class Weights:
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def benchmark(self, dataset: str | None, fold: int | None) -> tuple[Dataset, int, list[str]]:
-        """Return the data set and fold to use, which default to the weights' own, and the classes trained on."""
-        dataset = dataset or self.dataset
-        if fold is None and dataset == self.dataset:
+    def benchmark(
+        self, dataset: str | None, fold: int | None, data: Path | None = None
+    ) -> tuple[Dataset, int, list[str]]:
+        """Return the data set and fold, by default the folder's or the weights' own, and the classes trained on."""
+        benchmark = find_dataset(dataset, data, self.dataset)
+        if fold is None and benchmark and benchmark.name == self.dataset:
             fold = self.fold
-        if dataset is None or fold is None:
+        if benchmark is None or fold is None:
             reason = f"is for {self.dataset}" if self.dataset else "does not say which classes it was trained on"
             raise ValueError(f"{self.path} {reason}; give --dataset and --fold")
-        base_classes = DATASETS[dataset].names(DATASETS[dataset].base_classes(fold))
-        return DATASETS[dataset], fold, self.base_classes or base_classes
+        return benchmark, fold, self.base_classes or benchmark.names(benchmark.base_classes(fold))
 
     def refuse_seen(self, test_classes: list[str], base_classes: list[str]) -> None:
         if seen := shared_classes(test_classes, base_classes):
@@ -116,7 +126,7 @@ def read_weights(path: Path, dataset: str | None = None) -> Weights:
 
 def _our_weights(path: Path) -> Weights:
     tensors, step, settings = read_checkpoint(path)
-    weights = Weights(path, under("encoder.backbone", tensors))
+    weights = Weights(path, under("encoder.backbone", tensors), settings["encoder"], points=settings["points"])
     weights.dataset, weights.fold = settings["dataset"], settings["fold"]
     weights.base_classes = settings["base_classes"]
     if "method" in settings:
@@ -130,7 +140,7 @@ def _our_weights(path: Path) -> Weights:
 
 def _published_weights(path: Path, dataset: str | None) -> Weights:
     file = read_published(path, dataset)
-    weights = Weights(path, file.backbone, file.encoder_features, file.encoder, file.method, file.method_state)
+    weights = Weights(path, file.backbone, "dgcnn", file.encoder_features, file.encoder, file.method, file.method_state)
     weights.options, weights.notes = dict(file.method_options), list(file.notes)
     if file.dataset is not None and file.fold is not None:
         benchmark = DATASETS[file.dataset]

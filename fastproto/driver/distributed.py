@@ -2,12 +2,13 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from tqdm import tqdm
 
 T = TypeVar("T")
 
@@ -49,6 +50,11 @@ def say(text: str) -> None:
         print(text)
 
 
+def progress(items: Iterable[T], title: str, total: int, unit: str, initial: int = 0) -> "tqdm[T]":
+    """Return the items under a progress bar, which the main process shows on a terminal."""
+    return tqdm(items, title, total, leave=False, unit=unit, initial=initial, disable=None if is_main() else True)
+
+
 def share(count: int) -> range:
     """Return this process's part of range(count). The parts follow each other in the order of the processes."""
     return range(count * rank() // processes(), count * (rank() + 1) // processes())
@@ -81,7 +87,7 @@ def from_main(work: Callable[[], T]) -> T:
 
 def add_up(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the processes, in one exchange."""
-    if processes() > 1:
+    if processes() > 1 and tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         dist.all_reduce(flat)
         parts = flat.split([tensor.numel() for tensor in tensors])

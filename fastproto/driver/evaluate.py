@@ -6,34 +6,33 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from fastproto import __version__
 from fastproto.data.blocks import Blocks
 from fastproto.data.datasets import Dataset
 from fastproto.data.episodes import EvaluationEpisodes, Sampler
+from fastproto.data.loading import ahead
 from fastproto.data.saved import SavedEpisodes
-from fastproto.driver.checkpoints import Weights, read_weights
+from fastproto.driver import distributed
+from fastproto.driver.checkpoints import read_weights
 from fastproto.driver.files import atomic_write, require_writable
 from fastproto.driver.metric import Tally
 from fastproto.driver.models import (
     NUMERICAL_ERRORS,
     EpisodeError,
     FewShot,
-    choose_device,
-    load_encoder,
-    load_state,
-    method_options,
+    choose_precision,
+    choose_workers,
+    load_model,
 )
-from fastproto.driver.recipes import EVALUATION_CACHE_GB, REPEATS
-from fastproto.methods import build_method
+from fastproto.driver.recipes import EVALUATION_CACHE_GB, published_repeats
 
 Episodes = EvaluationEpisodes | SavedEpisodes
 
 
 class Evaluation(NamedTuple):
     report: dict[str, Any]  # what --json holds
-    predictions: dict[str, np.ndarray]  # by episode: (ways, points), 0 for background and n for way n
+    predictions: dict[str, np.ndarray]  # by episode: 0 for background and n for way n; see `run_episodes`
     episodes: Episodes
 
 
@@ -49,6 +48,8 @@ def evaluate(
     dataset: str | None = None,
     fold: int | None = None,
     device: str | None = None,
+    precision: str | None = None,
+    workers: int | None = None,
     cache_gb: float = EVALUATION_CACHE_GB,
     json_file: Path | None = None,
     predictions_file: Path | None = None,
@@ -61,87 +62,84 @@ def evaluate(
     source = checkpoint or encoder_weights
     if source is None or (any([method, encoder_weights]) if checkpoint else not method):
         raise ValueError("give either --checkpoint, or --method with --encoder-weights")
-    target, weights = choose_device(device), read_weights(source, dataset)
+    target, weights = distributed.join(device), read_weights(source, dataset)
+    workers = choose_workers(workers, target)
     outputs = [path for path in (json_file, predictions_file) if path]
-    for index, path in enumerate(outputs):
-        require_writable(path, weights.path, *outputs[:index])
-    benchmark, fold, seen = weights.benchmark(dataset, fold)
-    model, report = _load_model(weights, benchmark, method, options, features, cache_gb)
+    distributed.from_main(lambda: _require_outputs(outputs, weights.path))
+    benchmark, fold, seen = weights.benchmark(dataset, fold, data)
+    model = load_model(weights, method, options, features, dataset=benchmark.name, cache_gb=cache_gb).to(target)
+    model.precision = choose_precision(precision, target, learning=False)
+    report = model.settings | {"precision": model.precision, "dataset": benchmark.name}
 
     tests: Episodes
     if data and not episodes:
         weights.refuse_seen(benchmark.names(benchmark.test_classes(fold)), seen)
-        repeats = sampling.pop("repeats", REPEATS)
+        repeats = sampling.pop("repeats", None)
         trained_as: dict[str, Any] = {"ways": weights.ways, "shots": weights.shots} if checkpoint else {}
+        sampling.setdefault("protocol", weights.protocol)
         sampler = Sampler(Blocks(data, benchmark), **trained_as | sampling)
-        tests = EvaluationEpisodes(sampler, fold, repeats)
-        report |= {"protocol": sampler.protocol, "leak": sampler.protocol == "classic", "fold": fold}
-        report |= {"ways": sampler.ways, "shots": sampler.shots, "points": sampler.points, "seed": sampler.seed}
+        tests = EvaluationEpisodes(sampler, fold, repeats or published_repeats(sampler.protocol.name, sampler.ways))
+        report |= sampler.settings() | {"leak": sampler.protocol.name == "classic", "fold": fold}
+        report["left_out"] = benchmark.names(
+            index for index in benchmark.test_classes(fold) if index not in tests.classes
+        )
     elif episodes and not data:
-        tests = SavedEpisodes(episodes, benchmark)
+        tests = SavedEpisodes(episodes, benchmark, workers)
         weights.refuse_seen(benchmark.names(tests.classes), seen)
         weights.notes += [f"--{name} has no effect on saved episodes" for name in sampling]
-        report |= {"protocol": "from file", "leak": tests.leaking, "fold": None}
+        report |= {"protocol": "from file", "leak": tests.leaking, "fold": None, "left_out": []}
         report |= {"ways": tests.ways, "shots": tests.shots, "points": tests.points, "seed": None}
     else:
         raise ValueError("give either --data or --episodes")
 
     weights.notes += [f"--set makes {name} {value}" for name, value in options.items()]
     for note in weights.notes:
-        print(f"note: {note}")
-    tally, predictions = run_episodes(model.to(target), tests, benchmark)
+        distributed.say(f"note: {note}")
+    tally, predictions = run_episodes(model, tests, benchmark, workers)
     mean, each = tally.scores()
-    report |= {"dataset": benchmark.name, "episodes": len(tests), "miou": mean.iou, "interval": mean.interval}
+    report |= {"episodes": len(tests), "miou": mean.iou, "interval": mean.interval}
     report["classes"] = {benchmark.class_names[index]: score._asdict() for index, score in each.items()}
     report |= {"weights": str(weights.path), "notes": weights.notes, "version": __version__}
 
-    if json_file:
+    if json_file and distributed.is_main():
         with atomic_write(json_file) as file:
             file.write(f"{json.dumps(report, indent=2)}\n".encode())
-    if predictions_file:
+    if predictions_file and distributed.is_main():
         with atomic_write(predictions_file) as file:
             np.savez_compressed(file, allow_pickle=False, **predictions)
     return Evaluation(report, predictions, tests)
 
 
-def run_episodes(model: FewShot, episodes: Episodes, dataset: Dataset) -> tuple[Tally, dict[str, np.ndarray]]:
+def _require_outputs(outputs: list[Path], source: Path) -> None:
+    for index, path in enumerate(outputs):
+        require_writable(path, source, *outputs[:index])
+
+
+def run_episodes(
+    model: FewShot, episodes: Episodes, dataset: Dataset, workers: int = 0
+) -> tuple[Tally, dict[str, np.ndarray]]:
+    """Return the counts and the predictions of all episodes, which the processes share out.
+
+    A prediction is (ways, points), or, when the queries differ in size, their labels one after another.
+    """
     model.eval()
-    tally, predictions = Tally(episodes.classes), {}
-    for episode in tqdm(episodes, "evaluating", unit="episode", leave=False, disable=None):
+    tally, results, numbers = Tally(episodes.classes), [], distributed.share(len(episodes))
+    for episode in distributed.progress(
+        ahead(episodes.__getitem__, numbers, workers), "evaluating", len(numbers), "episode"
+    ):
         try:
-            predicted = model.predict(episode)
+            predicted = model.predict(episode).astype(np.min_scalar_type(-len(episode.classes) - 1))
         except NUMERICAL_ERRORS as error:
             raise EpisodeError(f"evaluation stopped at {episode.describe(dataset)}: {error}") from error
-        tally.add(episode.classes, predicted, np.concatenate([cloud.labels for cloud in episode.query]))
-        predictions[episode.name] = predicted.astype(np.int8).reshape(len(episode.query), -1)
+        counts = tally.count(episode.classes, predicted, np.concatenate([cloud.labels for cloud in episode.query]))
+        if len({len(cloud.labels) for cloud in episode.query}) == 1:
+            predicted = predicted.reshape(len(episode.query), -1)
+        results.append((episode.name, predicted, episode.classes, counts))
+    predictions = {}
+    for name, predicted, classes, counts in distributed.gather(results):
+        predictions[name] = predicted
+        tally.record(classes, counts)
     return tally, predictions
-
-
-def _load_model(
-    weights: Weights,
-    dataset: Dataset,
-    method: str | None,
-    options: Mapping[str, Any],
-    features: str | None,
-    cache_gb: float,
-) -> tuple[FewShot, dict[str, Any]]:
-    """Return the file's own method, or the named one on the file's encoder, and a description of it."""
-    state = None
-    if method is None:
-        if weights.method is None:
-            raise ValueError(f"{weights.path} holds only an encoder; give it as --encoder-weights, with a --method")
-        if features not in (None, weights.features):
-            raise ValueError(f"{weights.path} was trained on {weights.features} features, not {features}")
-        method, state, options = weights.method, weights.method_state, {**weights.options, **options}
-    options = method_options(method, dataset, options)
-    encoder, features = load_encoder(weights, features, learning=False)
-    head = build_method(method, encoder.dim, **options)
-    if state is not None:
-        load_state(head, state, weights.path)
-    elif head.state_dict():
-        raise ValueError(f"{method} has weights of its own; train it, and give the run as --checkpoint")
-    model = FewShot(encoder, head, frozen=True, cache_gb=cache_gb)
-    return model, {"method": method, "options": options, "features": features}
 
 
 def format_scores(*reports: Mapping[str, Any]) -> str:
@@ -158,6 +156,11 @@ def format_scores(*reports: Mapping[str, Any]) -> str:
     fold = "" if first["fold"] is None else f" fold {first['fold']}"
     episodes = "{ways}-way {shots}-shot, {episodes} episodes, {points} points, protocol {protocol}".format_map(first)
     lines.append(f"{first['dataset']}{fold} classes, {episodes}")
+    if missing := first["left_out"]:
+        lines.append(
+            f"This mIoU covers {len(first['classes'])} of the fold's {len(first['classes']) + len(missing)} classes "
+            f"and is no benchmark score: the data has too few blocks of {', '.join(missing)}."
+        )
     if first["leak"]:
         lines.append("These episodes show the foreground leak: point density gives labels away, which inflates scores.")
     return "\n".join(lines)

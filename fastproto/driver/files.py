@@ -3,9 +3,45 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+
+@contextmanager
+def named_errors(path: Path) -> Iterator[None]:
+    """Make a failed write say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename:
+            raise
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Keep other commands out of a folder, and clear away the partial files that a killed one left in it."""
+    import fcntl
+
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems have no locks.
+        with suppress(OSError):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another fastproto command is writing to {folder}") from None
+        remove_partial(folder)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def remove_partial(folder: Path) -> None:
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        path.unlink()
 
 
 @contextmanager
@@ -14,7 +50,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as file:
+        with named_errors(path), partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -24,12 +24,19 @@ class Tally:
         self.classes = list(classes)
         self._counts: dict[frozenset[int], list[np.ndarray]] = {}
 
-    def add(self, classes: Sequence[int], predicted: np.ndarray, truth: np.ndarray) -> None:
+    def count(self, classes: Sequence[int], predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
         """Count an episode in which label n means `classes[n - 1]`. Points whose truth is -1 are left out."""
         counts = np.zeros((2, len(self.classes)), dtype=np.int64)
         for way, class_id in enumerate(classes, start=1):
             claimed, true = (predicted == way) & (truth >= 0), truth == way
             counts[:, self.classes.index(class_id)] = np.count_nonzero(claimed & true), np.count_nonzero(claimed | true)
+        return counts
+
+    def add(self, classes: Sequence[int], predicted: np.ndarray, truth: np.ndarray) -> None:
+        self.record(classes, self.count(classes, predicted, truth))
+
+    def record(self, classes: Sequence[int], counts: np.ndarray) -> None:
+        """Take an episode that `count` has counted, perhaps in another process."""
         self._counts.setdefault(frozenset(classes), []).append(counts)
 
     def scores(self) -> tuple[Score, dict[int, Score]]:

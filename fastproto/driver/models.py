@@ -1,22 +1,24 @@
 """An encoder joined to a method, and to the pre-training head: clouds in, a loss or labels out."""
 
+import os
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastproto.data.datasets import Dataset
 from fastproto.data.episodes import Episode
 from fastproto.data.protocols import Cloud
 from fastproto.driver.checkpoints import State, Weights
+from fastproto.driver.recipes import EVALUATION_CACHE_GB, PRECISIONS
 from fastproto.encoders.dgcnn import DGCNN, DGCNNSegmenter
 from fastproto.method import Clouds, Method
-from fastproto.methods import default_options
+from fastproto.methods import build_method, default_options
 from fastproto.mpti import ConvergenceError
+from fastproto.prototypes import cross_entropy
 
 DATASET_OPTIONS: dict[str, dict[str, Any]] = {"scannet": {"sigma": 5.0}}
 NUMERICAL_ERRORS = (ConvergenceError, FloatingPointError)
@@ -26,22 +28,52 @@ class EpisodeError(RuntimeError):
     """An episode or batch gave no usable result."""
 
 
-def choose_device(name: str | None) -> torch.device:
-    """Return the named device, or a GPU if there is one."""
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if ("cuda:0" if name == "cuda" else name) not in known:
-        raise ValueError(f"there is no device {name}; this machine has {', '.join(known)}")
-    return torch.device(name)
+class Encoded(NamedTuple):
+    """What an encoder makes of some clouds."""
+
+    features: Tensor  # (points, dim)
+    rows: Tensor | None  # of the joined clouds, when only some of their points have features
+    offsets: Tensor  # of the features, on the CPU
+
+    def of_rows(self, values: Tensor) -> Tensor:
+        """Return, of one value for every point of the clouds, those of the points that have features."""
+        return values if self.rows is None else values[self.rows]
 
 
-def method_options(method: str, dataset: Dataset, given: Mapping[str, Any]) -> dict[str, Any]:
+class Kind(NamedTuple):
+    """A family of encoders."""
+
+    encoder: Callable[..., Any]
+    segmenter: Callable[[int], nn.Module]
+    channels: int
+    frozen_features: str  # the default when the encoder is frozen
+    learning_features: str
+
+
+ENCODERS = {"dgcnn": Kind(DGCNN, DGCNNSegmenter, 9, "edges", "attention")}
+
+
+def choose_precision(name: str | None, device: torch.device, *, learning: bool) -> str:
+    """Return the named precision, or bfloat16 for an encoder that learns on a GPU that has it."""
+    if name not in (None, *PRECISIONS):
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {name!r}")
+    mixed = learning and device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return name or ("bfloat16" if mixed else "float32")
+
+
+def choose_workers(count: int | None, device: torch.device) -> int:
+    """Return the number of loader threads. A CPU has no idle core to load on, and a GPU leaves it many."""
+    if count is not None or device.type == "cpu":
+        return count or 0
+    return max(1, min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
+
+
+def method_options(method: str, dataset: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return every option of the method: those given, then the data set's published ones, then the defaults."""
     options = default_options(method)
     if unknown := [name for name in given if name not in options]:
         raise ValueError(f"--set {unknown[0]}: the options of {method} are {', '.join(options)}")
-    published = {name: value for name, value in DATASET_OPTIONS.get(dataset.name, {}).items() if name in options}
+    published = {name: value for name, value in DATASET_OPTIONS.get(dataset or "", {}).items() if name in options}
     return options | published | dict(given)
 
 
@@ -52,52 +84,69 @@ def load_state(module: nn.Module, state: State, source: object) -> None:
         raise ValueError(f"{source} does not fit these settings: {' '.join(str(error).split())}") from error
 
 
-def load_encoder(weights: Weights, features: str | None, *, learning: bool) -> tuple[DGCNN, str]:
+def load_encoder(weights: Weights, features: str | None, *, learning: bool) -> tuple[Any, str]:
     """Return the encoder and the name of its features, which default to those that the weights were trained with."""
-    features = features or weights.features or ("attention" if learning else "edges")
-    encoder = DGCNN(features=features)
+    kind = ENCODERS[weights.kind]
+    features = features or weights.features or (kind.learning_features if learning else kind.frozen_features)
+    encoder = kind.encoder(features=features)
     if weights.encoder is not None and features == weights.features:
         load_state(encoder, weights.encoder, weights.path)
-    elif learning or features == "edges":
+    elif learning or len(encoder.state_dict()) == len(encoder.backbone.state_dict()):
         load_state(encoder.backbone, weights.backbone, weights.path)
     else:
         raise ValueError(f"{weights.path} has no layers for --features {features}, and a frozen encoder learns none")
     return encoder, features
 
 
-def _joined(arrays: list[np.ndarray], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(arrays)).to(device)
+class Model(nn.Module):
+    """Takes clouds as they are loaded. `precision` is the encoder's; a method always computes in float32."""
+
+    encoder: Any
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.channels, self.precision = ENCODERS[kind].channels, "float32"
+        self.done = 1.0  # the fraction of its training that lies behind it
+
+    def _joined(self, arrays: list[Any]) -> Tensor:
+        device = next(self.parameters()).device
+        values = torch.from_numpy(np.concatenate(arrays))
+        return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
+
+    def _points(self, clouds: list[Cloud]) -> Tensor:
+        return self._joined([cloud.points[:, : self.channels] for cloud in clouds])
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(next(self.parameters()).device.type, torch.bfloat16, self.precision == "bfloat16")
+
+    def _run_encoder(self, clouds: list[Cloud]) -> Encoded:
+        offsets = _offsets([len(cloud.points) for cloud in clouds])
+        with self._autocast():
+            result = self.encoder(self._points(clouds), offsets)
+        encoded = Encoded(result, None, offsets) if isinstance(result, Tensor) else Encoded(*result)
+        return encoded._replace(features=encoded.features.float())
 
 
-def _offsets(clouds: list[Cloud]) -> Tensor:
-    return torch.tensor([0, *accumulate(len(cloud.points) for cloud in clouds)])
-
-
-def _encode(encoder: nn.Module, clouds: list[Cloud]) -> Tensor:
-    device = next(encoder.parameters()).device
-    return encoder(_joined([cloud.points for cloud in clouds], device), _offsets(clouds))
-
-
-class Pretraining(nn.Module):
+class Pretraining(Model):
     """Ordinary segmentation of the base classes."""
 
-    def __init__(self, classes: int) -> None:
-        super().__init__()
-        self.encoder = DGCNNSegmenter(classes)
+    def __init__(self, kind: str, classes: int) -> None:
+        super().__init__(kind)
+        self.encoder = ENCODERS[kind].segmenter(classes)
 
     def loss(self, clouds: list[Cloud]) -> Tensor:
-        logits = _encode(self.encoder, clouds)
-        labels = _joined([cloud.labels for cloud in clouds], logits.device)
-        return nn.functional.cross_entropy(logits, labels, ignore_index=-1)
+        encoded = self._run_encoder(clouds)
+        return cross_entropy(encoded.features, encoded.of_rows(self._joined([cloud.labels for cloud in clouds])))
 
 
-class FewShot(nn.Module):
+class FewShot(Model):
     """A frozen encoder stays in evaluation mode, and the features of the latest keyed clouds are kept."""
 
-    def __init__(self, encoder: DGCNN, method: Method, *, frozen: bool, cache_gb: float) -> None:
-        super().__init__()
+    def __init__(self, encoder: Any, method: Method, *, frozen: bool, cache_gb: float) -> None:
+        super().__init__(next(name for name, kind in ENCODERS.items() if type(encoder) is kind.encoder))
         self.encoder, self.method, self.frozen = encoder.requires_grad_(not frozen), method, frozen
-        self.cache: OrderedDict[Hashable, Tensor] = OrderedDict()
+        self.settings: dict[str, Any] = {}  # the names and options that it was built from
+        self.cache: OrderedDict[Hashable, Encoded] = OrderedDict()
         self._free_bytes = cache_gb * 1e9
         self.train()
 
@@ -108,36 +157,98 @@ class FewShot(nn.Module):
 
     def loss(self, episode: Episode) -> Tensor:
         ways = len(episode.classes)
-        return self.method.episode_loss(self._labelled(episode.support, ways), self._labelled(episode.query, ways))
+        return self.method.episode_loss(self.labelled(episode.support, ways), self.labelled(episode.query, ways))
+
+    def logits(self, support: list[Cloud], query: list[Cloud], ways: int) -> Tensor:
+        """Return logits (points, ways + 1) for every point of the queries, whose own labels are never looked at."""
+        examples, encoded = self.labelled(support, ways), self.encode(query)
+        return self.spread(self.method(examples, encoded.features), encoded, query)
 
     @torch.no_grad()
     def predict(self, episode: Episode) -> np.ndarray:
-        """Return a label for each point of the queries, whose own labels are never looked at."""
-        logits = self.method(self._labelled(episode.support, len(episode.classes)), self._features(episode.query))
-        best, labels = logits.max(dim=1)
+        """Return a label for each point of the queries."""
+        best, labels = self.logits(episode.support, episode.query, len(episode.classes)).max(dim=1)
         if not best.isfinite().all():
             raise FloatingPointError("the logits are not finite")
         return labels.cpu().numpy()
 
-    def _labelled(self, clouds: list[Cloud], ways: int) -> Clouds:
-        features = self._features(clouds)
-        return Clouds(features, _joined([cloud.labels for cloud in clouds], features.device), _offsets(clouds), ways)
+    def labelled(self, clouds: list[Cloud], ways: int) -> Clouds:
+        """Return the clouds as a method takes them."""
+        encoded = self.encode(clouds)
+        labels = encoded.of_rows(self._joined([cloud.labels for cloud in clouds]))
+        return Clouds(encoded.features, labels, encoded.offsets, ways)
 
-    def _features(self, clouds: list[Cloud]) -> Tensor:
+    def encode(self, clouds: list[Cloud]) -> Encoded:
         if not self.frozen:
-            return _encode(self.encoder, clouds)
-        # One cloud at a time, so that rounding cannot depend on what the cache happens to hold.
-        features = [self._cached(cloud) for cloud in clouds]
-        return torch.cat(features) if len(features) > 1 else features[0]
+            return self._run_encoder(clouds)
+        # One cloud at a time, so that a cloud's features cannot depend on what the cache happens to hold.
+        parts = [self._cached(cloud) for cloud in clouds]
+        if len(parts) == 1:
+            return parts[0]
+        starts = accumulate((len(cloud.points) for cloud in clouds), initial=0)
+        rows = [part.rows + start for part, start in zip(parts, starts, strict=False) if part.rows is not None]
+        features = [part.features for part in parts]
+        return Encoded(torch.cat(features), torch.cat(rows) if rows else None, _offsets(map(len, features)))
 
-    def _cached(self, cloud: Cloud) -> Tensor:
+    def spread(self, values: Tensor, encoded: Encoded, clouds: list[Cloud]) -> Tensor:
+        """Interpolate values (points with features, width) to every point of the clouds. -inf stays -inf."""
+        return values
+
+    def _cached(self, cloud: Cloud) -> Encoded:
         if cloud.key in self.cache:
             self.cache.move_to_end(cloud.key)
             return self.cache[cloud.key]
-        features = _encode(self.encoder, [cloud])
+        encoded = self._run_encoder([cloud])
         if cloud.key is not None:
-            self.cache[cloud.key] = features
-            self._free_bytes -= features.nbytes
+            self.cache[cloud.key] = encoded
+            self._free_bytes -= encoded.features.nbytes
             while self._free_bytes < 0 and self.cache:
-                self._free_bytes += self.cache.popitem(last=False)[1].nbytes
-        return features
+                self._free_bytes += self.cache.popitem(last=False)[1].features.nbytes
+        return encoded
+
+
+def build_model(
+    weights: Weights,
+    method: str,
+    options: Mapping[str, Any],
+    features: str | None,
+    *,
+    dataset: str | None,
+    frozen: bool,
+    cache_gb: float,
+) -> FewShot:
+    """Return an untrained method on the weights' encoder."""
+    options = method_options(method, dataset, options)
+    encoder, features = load_encoder(weights, features, learning=not frozen)
+    model = FewShot(encoder, build_method(method, encoder.dim, **options), frozen=frozen, cache_gb=cache_gb)
+    model.settings = {"method": method, "options": options, "encoder": weights.kind, "features": features}
+    return model
+
+
+def load_model(
+    weights: Weights,
+    method: str | None = None,
+    options: Mapping[str, Any] = {},
+    features: str | None = None,
+    *,
+    dataset: str | None = None,
+    cache_gb: float = EVALUATION_CACHE_GB,
+) -> FewShot:
+    """Return, ready to predict, the file's own method, or the named one without weights on the file's encoder."""
+    state = None
+    if method is None:
+        if weights.method is None:
+            raise ValueError(f"{weights.path} holds only an encoder; give it as --encoder-weights, with a --method")
+        if features not in (None, weights.features):
+            raise ValueError(f"{weights.path} was trained on {weights.features} features, not {features}")
+        method, state, options = weights.method, weights.method_state, {**weights.options, **options}
+    model = build_model(weights, method, options, features, dataset=dataset, frozen=True, cache_gb=cache_gb)
+    if state is not None:
+        load_state(model.method, state, weights.path)
+    elif model.method.state_dict():
+        raise ValueError(f"{method} has weights of its own; train it, and give the run as --checkpoint")
+    return model.eval()
+
+
+def _offsets(sizes: Iterable[int]) -> Tensor:
+    return torch.tensor([0, *accumulate(sizes)], device="cpu")

@@ -1,16 +1,13 @@
 """The checkpoints of the AttMPTI and QGE releases, read as they are and renamed to our keys."""
 
 import hashlib
-import io
-import re
-import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastproto.data.pickles import load_plain
 from fastproto.encoders.dgcnn import DGCNN
 from fastproto.methods import build_method
 
@@ -102,20 +99,7 @@ def read_published(path: str | Path, dataset: str | None = None) -> Published:
 
 def _weights(path: str | Path, data: bytes) -> tuple[bool, State]:
     """Return whether the file is an episodic one, and its tensors."""
-    # An episodic file holds its score as a NumPy scalar, whose constructor NumPy 2 has renamed.
-    scalar = np.float64(0).__reduce__()[0]
-    allowed: list[Any] = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, np.dtypes.Float64DType]
-    try:
-        # torch.load does not compare an archive's checksums, and would return damaged weights.
-        if data.startswith(b"PK") and (member := zipfile.ZipFile(io.BytesIO(data)).testzip()):
-            raise zipfile.BadZipFile(f"wrong checksum of {member}")
-        with torch.serialization.safe_globals(allowed):
-            content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can fail with any type
-        if refused := re.search(r"GLOBAL (\S+)", str(error)):
-            raise ValueError(f"{path} holds {refused[1]}, and only plain weights are read from other tools") from error
-        reason = f" ({error})" if isinstance(error, zipfile.BadZipFile) else ""
-        raise ValueError(f"{path} is damaged, cut short or not a PyTorch checkpoint{reason}") from error
+    content = load_plain(path, data)
     entries = content if isinstance(content, dict) else {}
     weights = entries.get("model_state_dict", entries.get("params"))
     if not isinstance(weights, dict):

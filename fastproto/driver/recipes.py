@@ -1,12 +1,13 @@
 """The published training recipes, and the other defaults that the command line shows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
-REPEATS = 100  # test episodes per combination of classes
+DEFAULT_PROTOCOLS = {"dgcnn": "uniform", "stratified": "corrected"}  # by encoder
+PRECISIONS = ("float32", "bfloat16")
 PRETRAINING_EPOCHS = 100
-PRETRAINING_BATCH = 16
 TRAINING_CACHE_GB = 2.0
 EVALUATION_CACHE_GB = 0.5  # evaluation takes the classes in turn, so few blocks are in use at a time
 
@@ -30,21 +31,40 @@ class Recipe:
     steps: int
     train_encoder: bool
     augment: bool
+    batch_size: int = 1  # episodes or clouds in a step, over all processes
+    block_factor: float = 1.0  # on the rate inside transformer blocks
 
 
 RECIPES = {
     "warm": Recipe("adamw", 1e-4, None, 0.01, "tenths", 4000, train_encoder=False, augment=False),
     "episodic": Recipe("adam", 1e-3, 1e-4, 0.0, "halving", 40_000, train_encoder=True, augment=True),
+    "coseg": Recipe("adamw", 5e-5, None, 0.01, "tenths", 10_000, train_encoder=True, augment=True, batch_size=4),
+}
+
+# Their steps follow from the size of the data.
+PRETRAINING = {
+    "dgcnn": Recipe("adam", 1e-3, None, 1e-4, "halve-once", 0, True, True, batch_size=16),
+    "stratified": Recipe("adamw", 6e-3, None, 0.01, "tenths", 0, True, True, batch_size=8, block_factor=0.1),
 }
 
 
 def published_recipe(method: str, shots: int, name: str | None = None) -> Recipe:
     """Return the named recipe, or the one that the method was published with."""
-    name = name or ("warm" if method.startswith(("warm", "fps")) else "episodic")
+    name = name or {"warm": "warm", "warm-qge": "warm", "fps": "warm", "coseg": "coseg"}.get(method, "episodic")
     recipe = RECIPES[name]
     return replace(recipe, steps=2 * recipe.steps) if name == "warm" and shots > 1 else recipe
 
 
-def pretraining_recipe(steps_per_epoch: int) -> Recipe:
-    steps = PRETRAINING_EPOCHS * steps_per_epoch
-    return Recipe("adam", 1e-3, None, 1e-4, "halve-once", steps, train_encoder=True, augment=True)
+def adjusted(recipe: Recipe, changes: Mapping[str, Any], processes: int, items: int | None = None) -> Recipe:
+    """Return the recipe with the changes. Unless they say otherwise, it sees `items` episodes or clouds, by default as
+    many as before, in batches that the processes can share evenly."""
+    size = changes.get("batch_size", math.ceil(recipe.batch_size / processes) * processes)
+    if size < processes:
+        raise ValueError(f"--batch-size {size} counts over all processes, and cannot be shared by {processes}")
+    steps = math.ceil((items or recipe.steps * recipe.batch_size) / size)
+    return replace(recipe, **{"batch_size": size, "steps": steps, **changes})
+
+
+def published_repeats(protocol: str, ways: int) -> int:
+    """Return the number of test episodes for each combination of classes."""
+    return 1000 if (protocol, ways) == ("corrected", 1) else 100

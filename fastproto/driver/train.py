@@ -1,48 +1,64 @@
 """`fastproto pretrain` and `fastproto train`: each sets up a model and its batches for the one loop."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastproto.data.blocks import Blocks
-from fastproto.data.datasets import DATASETS, POINTS, PROTOCOLS
-from fastproto.data.episodes import PretrainingBatches, Sampler, TrainingEpisodes
+from fastproto.data.description import find_dataset
+from fastproto.data.episodes import PretrainingClouds, Sampler, TrainingEpisodes
+from fastproto.data.protocols import Protocol
+from fastproto.driver import distributed
 from fastproto.driver.checkpoints import read_weights
-from fastproto.driver.loop import fit, require_run_folder, seed_torch
-from fastproto.driver.models import FewShot, Pretraining, choose_device, load_encoder, method_options
-from fastproto.driver.recipes import PRETRAINING_BATCH, TRAINING_CACHE_GB, pretraining_recipe, published_recipe
-from fastproto.methods import build_method
+from fastproto.driver.loop import fit, seed_torch
+from fastproto.driver.models import Pretraining, build_model, choose_precision, choose_workers
+from fastproto.driver.recipes import (
+    DEFAULT_PROTOCOLS,
+    PRETRAINING,
+    PRETRAINING_EPOCHS,
+    TRAINING_CACHE_GB,
+    adjusted,
+    published_recipe,
+)
+from fastproto.driver.runs import require_run_folder
 
 
 def pretrain(
     data: Path,
     output: Path,
     *,
-    dataset: str,
     fold: int,
+    dataset: str | None = None,
     encoder: str = "dgcnn",
-    batch_size: int = PRETRAINING_BATCH,
-    augment: bool = True,
-    points: int = POINTS,
+    points: int | None = None,
     seed: int = 0,
     device: str | None = None,
+    precision: str | None = None,
+    workers: int | None = None,
     resume: bool = False,
     **changes: Any,
 ) -> None:
     """Train an encoder to segment the fold's base classes. `changes` replace fields of the published `Recipe`."""
-    require_run_folder(output, resume=resume)
-    target, benchmark = choose_device(device), DATASETS[dataset]
+    target = distributed.join(device)
+    distributed.from_main(lambda: require_run_folder(output, resume=resume))
+    if (benchmark := find_dataset(dataset, data)) is None:
+        raise ValueError(f"{data} does not say whose classes it has; give --dataset")
     base_classes = benchmark.names(benchmark.base_classes(fold))
-    blocks = Blocks(data, benchmark)
-    batches = PretrainingBatches(blocks, fold, size=batch_size, points=points, seed=seed, augment=augment)
-    recipe = replace(pretraining_recipe(batches.steps_per_epoch), augment=augment, **changes)
+    augment = changes.get("augment", PRETRAINING[encoder].augment)
+    protocol = Protocol.of(DEFAULT_PROTOCOLS[encoder], points, augment=augment, dataset=benchmark.name)
+    clouds = PretrainingClouds(Blocks(data, benchmark), fold, protocol, seed)
+    recipe = adjusted(PRETRAINING[encoder], changes, distributed.processes(), PRETRAINING_EPOCHS * clouds.epoch)
 
-    settings = {"encoder": encoder, "dataset": dataset, "fold": fold, "base_classes": base_classes}
-    settings |= {"data": blocks.fingerprint(), "batch_size": batch_size, "points": points, "seed": seed}
-    print(f"pre-training {encoder} on {', '.join(base_classes)}: {recipe.steps} steps of {batch_size}, on {target}")
     seed_torch(seed)
-    fit(Pretraining(len(base_classes) + 1).to(target), batches, recipe, settings, output, resume=resume)
+    model = Pretraining(encoder, len(base_classes) + 1).to(target)
+    model.precision = choose_precision(precision, target, learning=True)
+    settings = {"encoder": encoder, "dataset": benchmark.name, "fold": fold, "base_classes": base_classes}
+    settings |= {"data": clouds.blocks.fingerprint(), "points": protocol.points, "seed": seed}
+    distributed.say(
+        f"pre-training {encoder} on {', '.join(base_classes)}: {recipe.steps} steps of {recipe.batch_size} "
+        f"out of {clouds.epoch} blocks, {_place(target, model.precision)}"
+    )
+    fit(model, clouds, recipe, settings, output, resume=resume, workers=choose_workers(workers, target))
 
 
 def train(
@@ -57,42 +73,53 @@ def train(
     fold: int | None = None,
     ways: int = 1,
     shots: int = 1,
-    protocol: str = PROTOCOLS[0],
-    points: int = POINTS,
+    protocol: str | None = None,
+    points: int | None = None,
     recipe: str | None = None,
     seed: int = 0,
     device: str | None = None,
+    precision: str | None = None,
+    workers: int | None = None,
     cache_gb: float = TRAINING_CACHE_GB,
     resume: bool = False,
     **changes: Any,
 ) -> None:
     """Train a method on episodes of the fold's base classes. `changes` replace fields of the published `Recipe`."""
-    require_run_folder(output, resume=resume)
-    target, plan = choose_device(device), replace(published_recipe(method, shots, recipe), **changes)
+    target = distributed.join(device)
+    distributed.from_main(lambda: require_run_folder(output, resume=resume))
+    plan = adjusted(published_recipe(method, shots, recipe), changes, distributed.processes())
     weights = read_weights(encoder_weights, dataset)
-    benchmark, fold, seen = weights.benchmark(dataset, fold)
+    benchmark, fold, seen = weights.benchmark(dataset, fold, data)
     weights.refuse_seen(benchmark.names(benchmark.test_classes(fold)), seen)
     base_classes = benchmark.names(benchmark.base_classes(fold))
 
     seed_torch(seed)
-    options = method_options(method, benchmark, options)
-    encoder, features = load_encoder(weights, features, learning=plan.train_encoder)
-    head = build_method(method, encoder.dim, **options)
-    model = FewShot(encoder, head, frozen=not plan.train_encoder, cache_gb=cache_gb).to(target)
+    frozen = not plan.train_encoder
+    model = build_model(weights, method, options, features, dataset=benchmark.name, frozen=frozen, cache_gb=cache_gb)
+    model.to(target).precision = choose_precision(precision, target, learning=not frozen)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"{method} has nothing to learn on a frozen encoder; use `evaluate --method {method}`")
 
-    blocks = Blocks(data, benchmark)
+    blocks, protocol = Blocks(data, benchmark), protocol or weights.protocol
     sampling: dict[str, Any] = {"ways": ways, "shots": shots, "protocol": protocol, "points": points, "seed": seed}
-    episodes = TrainingEpisodes(Sampler(blocks, **sampling, augment=plan.augment, fixed=model.frozen), fold)
-    settings = {"method": method, "options": options, "encoder": "dgcnn", "features": features, **sampling}
+    episodes = TrainingEpisodes(Sampler(blocks, **sampling, augment=plan.augment, fixed=frozen), fold)
+    settings = model.settings | episodes.sampler.settings()
     settings |= {"dataset": benchmark.name, "fold": fold, "base_classes": list(dict.fromkeys(base_classes + seen))}
     settings |= {"data": blocks.fingerprint(), "encoder_weights": weights.digest()}
 
+    drawn = benchmark.names(episodes.classes)
+    if scarce := [name for name in base_classes if name not in drawn]:
+        weights.notes.append(f"{data} has too few blocks for episodes of {', '.join(scarce)}")
     for note in weights.notes:
-        print(f"note: {note}")
-    print(
-        f"training {method} on {', '.join(base_classes)}: {plan.steps} episodes, {ways}-way {shots}-shot, "
-        f"protocol {protocol}, {'frozen' if model.frozen else 'learning'} {features} features, on {target}"
+        distributed.say(f"note: {note}")
+    distributed.say(
+        f"training {method} on {', '.join(drawn)}: {plan.steps * plan.batch_size} episodes, {ways}-way {shots}-shot, "
+        f"protocol {protocol}, {'frozen' if frozen else 'learning'} {settings['features']} features, "
+        f"{_place(target, model.precision)}"
     )
-    fit(model, episodes, plan, settings, output, resume=resume)
+    fit(model, episodes, plan, settings, output, resume=resume, workers=choose_workers(workers, target))
+
+
+def _place(device: object, precision: str) -> str:
+    others = distributed.processes() - 1
+    return f"in {precision} on {device}" + (f" and {others} more" if others else "")

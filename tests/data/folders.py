@@ -2,6 +2,7 @@
 
 import h5py
 import numpy as np
+import torch
 
 from fastproto.data.blocks import ROOMS
 
@@ -34,3 +35,14 @@ def write_episode(path, episode, masks=None):
         file["query_ptclouds"] = np.stack([cloud.points for cloud in episode.query])
         file["query_labels"] = np.stack([cloud.labels for cloud in episode.query])
         file["sampled_classes"] = np.array(episode.classes, dtype=np.int32)
+
+
+def write_coseg_episode(path, episode, **changes):
+    content = {
+        "support_feat": [torch.tensor(cloud.points[:, :6]) for cloud in episode.support],
+        "support_label": [torch.tensor(cloud.labels > 0).int() for cloud in episode.support],
+        "query_feat": [torch.tensor(cloud.points[:, :6]) for cloud in episode.query],
+        "query_label": [torch.tensor(cloud.labels) for cloud in episode.query],
+        "sampled_classes": np.array(episode.classes),
+    }
+    torch.save(content | changes, path)

@@ -5,7 +5,8 @@ import pytest
 
 from fastproto.data.blocks import Blocks
 from fastproto.data.datasets import S3DIS
-from fastproto.data.episodes import EvaluationEpisodes, PretrainingBatches, Sampler, TrainingEpisodes
+from fastproto.data.episodes import EvaluationEpisodes, PretrainingClouds, Sampler, TrainingEpisodes
+from fastproto.data.protocols import Protocol
 from tests.data.folders import striped_room, write_room
 
 
@@ -26,7 +27,10 @@ def true_classes(cloud):
     return (cloud.points[:, 3] * 255).round().astype(int)
 
 
-@pytest.mark.parametrize("settings", [{}, {"fixed": False}, {"augment": True}, {"protocol": "classic"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"fixed": False}, {"augment": True}, {"protocol": "classic"}, {"protocol": "corrected", "augment": True}],
+)
 def test_training_episode_depends_on_seed_and_step_alone(blocks, settings):
     def draw(seed, steps):
         episodes = TrainingEpisodes(Sampler(blocks, ways=2, points=128, seed=seed, **settings), 0)
@@ -38,7 +42,7 @@ def test_training_episode_depends_on_seed_and_step_alone(blocks, settings):
     assert forwards[0] != draw(1, [0])[0]
 
 
-@pytest.mark.parametrize("protocol", ["uniform", "classic"])
+@pytest.mark.parametrize("protocol", ["uniform", "corrected", "classic"])
 @pytest.mark.parametrize("fold", [0, 1])
 def test_training_labels_name_base_classes_only(telltale, protocol, fold):
     episodes = TrainingEpisodes(Sampler(telltale, ways=2, shots=2, protocol=protocol, points=256), fold)
@@ -53,9 +57,12 @@ def test_training_labels_name_base_classes_only(telltale, protocol, fold):
         for cloud in episode.query:
             truth = true_classes(cloud)
             expected = (truth == episode.classes[0]) + 2 * (truth == episode.classes[1])
-            if protocol == "uniform":
+            if protocol != "classic":
                 expected[np.isin(truth, S3DIS.test_classes(fold))] = -1
             np.testing.assert_array_equal(cloud.labels, expected)
+        for cloud in episode.support + episode.query:
+            numbered = enumerate(S3DIS.base_classes(fold), start=1)
+            np.testing.assert_array_equal(cloud.base_labels, sum(n * (true_classes(cloud) == c) for n, c in numbered))
     assert drawn == set(S3DIS.base_classes(fold))
 
 
@@ -73,12 +80,15 @@ def test_fewer_repeats_give_a_subset(blocks):
     assert contents(few[3].query) == contents(many[6].query)
 
 
+@pytest.mark.parametrize("protocol", ["uniform", "corrected"])
 @pytest.mark.parametrize("fixed", [True, False])
-def test_uniform_points_are_blind_to_labels(tmp_path, fixed):
+def test_points_are_blind_to_labels(tmp_path, fixed, protocol):
     room, drawn = striped_room(), []
     for name in ("plain", "permuted"):
         write_room(tmp_path / name, "corridor", room)
-        episode = EvaluationEpisodes(Sampler(Blocks(tmp_path / name, S3DIS), points=256, fixed=fixed), 0, 1)[0]
+        episode = EvaluationEpisodes(
+            Sampler(Blocks(tmp_path / name, S3DIS), protocol=protocol, points=256, fixed=fixed), 0, 1
+        )[0]
         drawn.append(episode.query[0])
         metre = (room[:, 0] - room[:, 0].min()).astype(int)
         for rows in (np.flatnonzero(metre == index) for index in range(26)):
@@ -104,17 +114,23 @@ def test_shortage_names_the_class(blocks):
     with pytest.raises(ValueError, match="7 ways"):
         TrainingEpisodes(Sampler(blocks, ways=7), 0)
     with pytest.raises(ValueError, match="beam has 8, column has 8"):
-        Sampler(blocks, ways=2, shots=7).episode("0", (3, 4), np.random.default_rng(0), ())
+        Sampler(blocks, ways=2, shots=7).episode("0", (3, 4), np.random.default_rng(0))
 
 
-def test_pretraining_hides_test_classes_and_repeats_exactly(telltale):
-    batches = PretrainingBatches(telltale, 0, size=4, points=128, seed=0, augment=True)
+def test_small_sample_keeps_the_classes_that_can_fill_any_episode(tmp_path):
+    write_room(tmp_path, "corridor", striped_room(length=5))  # classes 1 to 4 have two blocks each, 0 and 5 have one
+    blocks = Blocks(tmp_path, S3DIS)
+    assert EvaluationEpisodes(Sampler(blocks, points=64), 0, 1).classes == (3, 4)
+    assert Sampler(blocks, ways=2).usable([1, 3, 4]) == (1, 4)  # 3 and 4 share a block
+
+
+def test_pretraining_hides_test_classes_and_takes_each_block_once_an_epoch(telltale):
+    clouds = PretrainingClouds(telltale, 0, Protocol.of("uniform", 128, augment=True), seed=0)
     table = np.zeros(13, dtype=int)
     table[[1, 2, 5, 6, 7, 9]] = range(1, 7)
-    for step in (0, batches.steps_per_epoch + 1):
-        assert len(batches[step]) == 4
-        assert contents(batches[step]) == contents(batches[step])
-        for cloud in batches[step]:
-            np.testing.assert_array_equal(cloud.labels, table[true_classes(cloud)])
-    with pytest.raises(ValueError, match="a batch needs 500"):
-        PretrainingBatches(telltale, 0, size=500, points=128, seed=0, augment=True)
+    for number in (0, clouds.epoch + 1):
+        assert contents([clouds[number]]) == contents([clouds[number]])
+        np.testing.assert_array_equal(clouds[number].labels, table[true_classes(clouds[number])])
+    first, second = ([clouds.describe(start + at) for at in range(clouds.epoch)] for start in (0, clouds.epoch))
+    assert first != second
+    assert sorted(first) == sorted(set(second))

@@ -1,11 +1,14 @@
+import os
+
 import h5py
 import numpy as np
 import pytest
+import torch
 
 from fastproto.data.datasets import S3DIS
 from fastproto.data.episodes import EvaluationEpisodes, Sampler
 from fastproto.data.saved import SavedEpisodes, read_episode
-from tests.data.folders import write_episode
+from tests.data.folders import write_coseg_episode, write_episode
 
 
 @pytest.fixture
@@ -61,3 +64,36 @@ def test_folder_without_episodes_is_refused(tmp_path):
     (tmp_path / "0.h5").write_text("not HDF5")
     with pytest.raises(ValueError, match=r"0\.h5 cannot be read"):
         SavedEpisodes(tmp_path, S3DIS)
+
+
+def test_cosegs_episodes_come_back_with_their_own_sizes(blocks, tmp_path):
+    episodes = list(EvaluationEpisodes(Sampler(blocks, ways=2, shots=2, protocol="corrected"), 0, 1))
+    for episode in episodes:
+        write_coseg_episode(tmp_path / f"{episode.name}.pt", episode)
+    saved = SavedEpisodes(tmp_path, S3DIS, workers=2)
+    assert (saved.ways, saved.shots, saved.classes, saved.leaking) == (2, 2, S3DIS.test_classes(0), False)
+    for read, written in zip(saved, episodes, strict=True):
+        for ours, theirs in zip(read.support + read.query, written.support + written.query, strict=True):
+            np.testing.assert_allclose(ours.points, theirs.points, rtol=1e-6)
+            np.testing.assert_array_equal(ours.labels, theirs.labels)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"query_feat": 3}, {"query_label": []}, {"query_feat": [torch.zeros(128, 3)] * 2}, {"sampled_classes": 3}],
+)
+def test_bad_coseg_episode_names_the_file(episode, tmp_path, change):
+    write_coseg_episode(tmp_path / "7.pt", episode, **change)
+    with pytest.raises(ValueError, match=r"7\.pt.*expected lists"):
+        SavedEpisodes(tmp_path, S3DIS)
+
+
+def test_code_in_an_episode_does_not_run(episode, tmp_path):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    write_coseg_episode(tmp_path / "0.pt", episode, sampled_classes=Call())
+    with pytest.raises(ValueError, match=r"0\.pt holds \w+\.mkdir"):
+        SavedEpisodes(tmp_path, S3DIS)
+    assert not (tmp_path / "ran").exists()

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fastproto.data.blocks import Blocks
-from fastproto.data.datasets import S3DIS, SCANNET
+from fastproto.data.datasets import S3DIS
 from fastproto.data.episodes import EvaluationEpisodes, Sampler
 from fastproto.driver.models import FewShot, method_options
 from fastproto.encoders.dgcnn import DGCNN
@@ -42,6 +42,6 @@ def test_logits_that_are_not_finite_give_no_labels(model, episodes):
 
 
 def test_scannet_has_its_published_sigma_unless_told_otherwise():
-    assert [method_options("attmpti", dataset, {})["sigma"] for dataset in (S3DIS, SCANNET)] == [1, 5]
-    assert method_options("attmpti", SCANNET, {"sigma": 2})["sigma"] == 2
-    assert "sigma" not in method_options("warm", SCANNET, {})
+    assert [method_options("attmpti", dataset, {})["sigma"] for dataset in ("s3dis", "scannet")] == [1, 5]
+    assert method_options("attmpti", "scannet", {"sigma": 2})["sigma"] == 2
+    assert "sigma" not in method_options("warm", "scannet", {})

@@ -1,6 +1,6 @@
 import pytest
 
-from fastproto.driver.recipes import SCHEDULES, pretraining_recipe, published_recipe
+from fastproto.driver.recipes import PRETRAINING, SCHEDULES, adjusted, published_recipe
 
 
 def rates(recipe, steps):
@@ -18,4 +18,13 @@ def test_episodic_recipe_halves_every_5000_steps():
 
 
 def test_pretraining_halves_after_50_epochs():
-    assert rates(pretraining_recipe(7), [349, 350, 699]) == pytest.approx([1e-3, 5e-4, 5e-4])
+    assert rates(adjusted(PRETRAINING["dgcnn"], {}, 1, 100 * 7 * 16), [349, 350, 699]) == pytest.approx(
+        [1e-3, 5e-4, 5e-4]
+    )
+
+
+def test_more_processes_see_the_same_number_of_episodes():
+    plans = [adjusted(published_recipe("coseg", 1), {}, processes) for processes in (1, 4, 3, 8)]
+    assert [(plan.batch_size, plan.steps) for plan in plans] == [(4, 10_000), (4, 10_000), (6, 6667), (8, 5000)]
+    with pytest.raises(ValueError, match="cannot be shared by 2"):
+        adjusted(published_recipe("warm", 1), {"batch_size": 1}, 2)

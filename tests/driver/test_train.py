@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 import torch
 
-from fastproto.driver import loop
+from fastproto.driver import runs
 from fastproto.driver.checkpoints import CHECKPOINT, read_checkpoint, read_weights
 from fastproto.driver.evaluate import evaluate
-from fastproto.driver.loop import METRICS
 from fastproto.driver.models import EpisodeError, FewShot
+from fastproto.driver.runs import METRICS
 from fastproto.driver.train import pretrain, train
 from fastproto.methods import METHODS
 from fastproto.mpti import ConvergenceError
@@ -34,14 +34,14 @@ def test_resumed_run_equals_an_unbroken_one(method, data, short_train, tmp_path,
         command = partial(pretrain, data, dataset="s3dis", fold=0, batch_size=2, points=128, steps=4, device="cpu")
     command(tmp_path / "unbroken")
 
-    def interrupt_third_save(path, checkpoint, write=loop.write_checkpoint):
+    def interrupt_third_save(path, checkpoint, write=runs.write_checkpoint):
         if checkpoint.step == 3:
             raise KeyboardInterrupt
         write(path, checkpoint)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "SAVE_SECONDS", 0)
-        patch.setattr(loop, "write_checkpoint", interrupt_third_save)
+        patch.setattr(runs.RunFolder, "save_is_due", lambda self: True)
+        patch.setattr(runs, "write_checkpoint", interrupt_third_save)
         with pytest.raises(KeyboardInterrupt):
             command(tmp_path / "broken")
     assert "unfinished: step 2 of 4" in read_weights(tmp_path / "broken").notes[0]
@@ -110,7 +110,7 @@ def test_numerical_failure_names_the_episode_and_is_not_saved(spoil, short_train
         return spoil(loss(self, episode)) if episode.name == "2" else loss(self, episode)
 
     monkeypatch.setattr(FewShot, "loss", loss)
-    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(runs.RunFolder, "save_is_due", lambda self: True)
     with pytest.raises(EpisodeError, match=r"episode 2 \((floor|wall|window|door|table|sofa)\)"):
         short_train(tmp_path)
     tensors, step, _ = read_checkpoint(tmp_path / CHECKPOINT)

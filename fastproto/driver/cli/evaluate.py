@@ -12,7 +12,7 @@ EXAMPLE = "--checkpoint runs/warm --data S3DIS --json warm.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_device(parser)
+    options.add_compute(parser, "float32")
     parser.add_argument("--json", dest="json_file", type=Path, metavar="FILE", help="write the scores and settings")
     parser.add_argument(
         "--predictions", dest="predictions_file", type=Path, metavar="FILE.npz", help="write each episode's labels"
@@ -27,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("episodes: --data or --episodes")
     group.add_argument("--data", type=options.folder, help=options.DATA_HELP)
     group.add_argument(
-        "--episodes", type=options.folder, metavar="DIR", help="folder of AttMPTI's or QGE's .h5 episodes"
+        "--episodes",
+        type=options.folder,
+        metavar="DIR",
+        help="folder of AttMPTI's or QGE's .h5, or COSeg's .pt episodes",
     )
     options.add_benchmark(group, required=False)
     options.add_episodes(group, "the checkpoint's, else 1")
@@ -35,11 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--repeats",
         type=options.at_least(1),
         metavar="N",
-        help=f"episodes per class combination (default: {recipes.REPEATS})",
+        help="episodes per class combination (default: 100; 1000 for one way when corrected)",
     )
 
 
 def run(**arguments: Any) -> None:
+    from fastproto.driver.distributed import say
     from fastproto.driver.evaluate import evaluate, format_scores
 
-    print(format_scores(evaluate(**arguments).report))
+    say(format_scores(evaluate(**arguments).report))

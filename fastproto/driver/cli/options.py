@@ -3,11 +3,11 @@
 import argparse
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fastproto.data.datasets import DATASETS, POINTS, PROTOCOLS
+from fastproto.data.datasets import DATASETS, PROTOCOLS, SCANS
 from fastproto.driver import recipes
 
 METHODS = ("warm", "warm-qge", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge")
@@ -44,10 +44,18 @@ def option(text: str) -> tuple[str, Any]:
 
 
 def add_benchmark(group: Options, *, required: bool) -> None:
-    default = "" if required else FROM_WEIGHTS
-    group.add_argument("--dataset", choices=DATASETS, required=required, help=f"whose classes the data has {default}")
-    group.add_argument("--fold", type=int, choices=(0, 1), required=required, help=f"the test classes {default}")
-    group.add_argument("--points", type=at_least(64), metavar="N", help=f"points per cloud (default: {POINTS})")
+    """`required` is for a command that has no weights to take the fold from."""
+    source = "what --data was prepared as" + ("" if required else ", else that of the weights")
+    group.add_argument("--dataset", choices=[*DATASETS, SCANS], help=f"whose classes the data has (default: {source})")
+    group.add_argument(
+        "--fold",
+        type=at_least(0),
+        required=required,
+        metavar="N",
+        help=f"the test classes; the benchmarks have 0 and 1 {'' if required else FROM_WEIGHTS}",
+    )
+    points = f"{PROTOCOLS['uniform']}; at most {PROTOCOLS['corrected']} when corrected"
+    group.add_argument("--points", type=at_least(64), metavar="N", help=f"points per cloud (default: {points})")
     group.add_argument("--seed", type=at_least(0), metavar="N", help="of all random choices (default: 0)")
 
 
@@ -55,7 +63,9 @@ def add_episodes(group: Options, default: str) -> None:
     group.add_argument("--ways", type=at_least(1), metavar="N", help=f"classes per episode (default: {default})")
     group.add_argument("--shots", type=at_least(1), metavar="K", help=f"support clouds per class (default: {default})")
     group.add_argument(
-        "--protocol", choices=PROTOCOLS, help=f"classic leaks labels through density (default: {PROTOCOLS[0]})"
+        "--protocol",
+        choices=PROTOCOLS,
+        help="classic leaks labels through density (default: uniform with DGCNN, else corrected)",
     )
 
 
@@ -88,8 +98,10 @@ def add_recipe(group: Options, default: Callable[[str], object]) -> None:
     number, switch = at_least(0, float), argparse.BooleanOptionalAction
     flags: dict[str, tuple[str, dict[str, Any]]] = {
         "steps": ("the schedule scales with it", {"type": at_least(1), "metavar": "N"}),
+        "batch_size": ("in a step, over all processes", {"type": at_least(1), "metavar": "N"}),
         "optimiser": ("", {"choices": ("adam", "adamw")}),
         "rate": ("learning rate", {"type": number, "metavar": "X"}),
+        "block_factor": ("on the rate inside transformer blocks", {"type": number, "metavar": "X"}),
         "weight_decay": ("", {"type": number, "metavar": "X"}),
         "schedule": ("of the rate", {"choices": recipes.SCHEDULES}),
         "augment": ("rotate and jitter the clouds", {"action": switch}),
@@ -99,6 +111,20 @@ def add_recipe(group: Options, default: Callable[[str], object]) -> None:
     for name, (text, keywords) in flags.items():
         if (value := default(name)) is not None:
             group.add_argument(f"--{name.replace('_', '-')}", help=f"{text} (default: {value})".strip(), **keywords)
+
+
+def add_compute(parser: Options, precision: str) -> None:
+    add_device(parser)
+    parser.add_argument("--precision", choices=recipes.PRECISIONS, help=f"of the encoder (default: {precision})")
+    parser.add_argument(
+        "--workers", type=at_least(0), metavar="N", help="threads that load ahead (default: up to 8 for a GPU, else 0)"
+    )
+
+
+def defaults_of(table: Mapping[str, recipes.Recipe], name: str) -> str:
+    """Return a field of each recipe, for help."""
+    values = {key: getattr(recipe, name) for key, recipe in table.items()}
+    return ", ".join(f"{key} {'as --rate' if value is None else value}" for key, value in values.items())
 
 
 def add_device(parser: Options) -> None:

@@ -11,14 +11,11 @@ EXAMPLE = "--data S3DIS --dataset s3dis --fold 0 --output runs/encoder"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_device(parser)
+    options.add_compute(parser, "bfloat16 on a GPU, else float32")
     options.add_run(parser)
     parser.add_argument("--encoder", choices=("dgcnn",), help="(default: dgcnn)")
     options.add_benchmark(parser.add_argument_group("data"), required=True)
     group = parser.add_argument_group("recipe")
-    group.add_argument(
-        "--batch-size", type=options.at_least(1), metavar="N", help=f"(default: {recipes.PRETRAINING_BATCH})"
-    )
     options.add_recipe(group, _default)
 
 
@@ -29,5 +26,5 @@ def run(**arguments: Any) -> None:
 
 
 def _default(name: str) -> object:
-    shown = {"steps": f"{recipes.PRETRAINING_EPOCHS} epochs", "train_encoder": None}
-    return shown.get(name, getattr(recipes.pretraining_recipe(1), name))
+    shown = {"steps": f"{recipes.PRETRAINING_EPOCHS} epochs", "train_encoder": None, "encoder_rate": None}
+    return shown.get(name, options.defaults_of(recipes.PRETRAINING, name))

@@ -1,6 +1,7 @@
 """`fastproto train`."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ EXAMPLE = "--data S3DIS --method warm --encoder-weights runs/encoder --output ru
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_device(parser)
+    options.add_compute(parser, "bfloat16 if it learns on a GPU, else float32")
     options.add_run(parser)
     group = parser.add_argument_group("model")
     group.add_argument(
@@ -28,17 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--recipe",
         choices=recipes.RECIPES,
         help="sets the defaults below; warm doubles its steps above one shot "
-        "(default: warm for warm and warm-qge, else episodic)",
+        "(default: warm for warm and warm-qge, coseg for coseg, else episodic)",
     )
-    options.add_recipe(group, _default)
+    options.add_recipe(group, partial(options.defaults_of, recipes.RECIPES))
 
 
 def run(**arguments: Any) -> None:
     from fastproto.driver.train import train
 
     train(**arguments)
-
-
-def _default(name: str) -> str:
-    values = {key: getattr(recipe, name) for key, recipe in recipes.RECIPES.items()}
-    return ", ".join(f"{key} {'as --rate' if value is None else value}" for key, value in values.items())
