@@ -42,7 +42,7 @@ def find_nvcc() -> str | None:
     nvcc = (home and shutil.which("nvcc", path=Path(home, "bin"))) or shutil.which("nvcc")
     if wanted == "1" and not nvcc:
         raise SystemExit("FASTPROTO_CUDA is 1, but there is no nvcc in CUDA_HOME or on the PATH")
-    return None if wanted == "0" or not (CSRC / "cuda" / "entries.h").exists() else nvcc
+    return None if wanted == "0" else nvcc
 
 
 def architecture_flags() -> str:
