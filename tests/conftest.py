@@ -8,6 +8,7 @@ import torch
 
 from fastproto import backends
 from fastproto.backends import cpu
+from tests.gpu.emulation import emulated_gpu
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -40,7 +41,7 @@ def backend(request, monkeypatch):
             monkeypatch.setenv("FASTPROTO_ISA", instruction_set)
         if name == "gpu" and not HAS_GPU:
             pytest.importorskip("triton")
-            stack.enter_context(pytest.importorskip("tests.gpu.emulation").emulated_gpu())
+            stack.enter_context(emulated_gpu())
         stack.enter_context(backends.use(name))
         yield name
 
