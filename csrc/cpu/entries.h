@@ -39,10 +39,26 @@ void edge_conv_backward(const float* neighbour_term, const float* centre_term, c
 void propagate_labels(const float* weights, const int64_t* neighbours, const float* seeds, float* scores, float* scales,
                       float* residual, int64_t nodes, int64_t k, int64_t classes, double alpha, double tolerance,
                       int64_t iterations, double degree_floor);
+void ball_query(const float* xyz, const int64_t* offsets, int64_t* indices, int64_t clouds, int64_t k, double radius);
+void kernel_point_sums(const float* features, const float* xyz, const int64_t* neighbours, const float* kernel_points,
+                       float* sums, int64_t points, int64_t dim, int64_t k, int64_t kernels, double reach);
+void kernel_point_sums_backward(const float* grad, const float* xyz, const int64_t* neighbours,
+                                const float* kernel_points, float* grad_features, int64_t points, int64_t dim,
+                                int64_t k, int64_t kernels, double reach);
+void window_attention(const float* qkv, const float* tables, const float* xyz, const int64_t* cells,
+                      const int64_t* regions, const int64_t* sparse, float* attended, float* log_sums, int64_t points,
+                      int64_t heads, int64_t bins, int64_t sparse_count, double window, double scale);
+// Adds to `grad_qkv`.
+void window_attention_backward(const float* qkv, const float* tables, const float* xyz, const int64_t* cells,
+                               const int64_t* regions, const int64_t* sparse, const float* log_sums, const float* grad,
+                               const float* baselines, float* grad_qkv, float* grad_tables, int64_t points,
+                               int64_t heads, int64_t bins, int64_t sparse_count, double window, double scale);
 
 }  // namespace fastproto::ISA
 
-#define FASTPROTO_CPU_ENTRIES(X)                                                                                  \
-  X(farthest_point_sample)                                                                                        \
-  X(class_moments) X(class_affine) X(matrix_roots) X(class_attention) X(class_attention_backward) X(min_distance) \
-      X(two_way_distance) X(pair_differences) X(knn) X(edge_conv) X(edge_conv_backward) X(propagate_labels)
+#define FASTPROTO_CPU_ENTRIES(X)                                                                                     \
+  X(farthest_point_sample)                                                                                           \
+  X(class_moments)                                                                                                   \
+  X(class_affine) X(matrix_roots) X(class_attention) X(class_attention_backward) X(min_distance) X(two_way_distance) \
+      X(pair_differences) X(knn) X(edge_conv) X(edge_conv_backward) X(propagate_labels) X(ball_query)                \
+          X(kernel_point_sums) X(kernel_point_sums_backward) X(window_attention) X(window_attention_backward)

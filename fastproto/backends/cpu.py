@@ -167,6 +167,48 @@ def propagate_labels(weights: Tensor, neighbours: Tensor, seeds: Tensor, *settin
     return results
 
 
+def ball_query(xyz: Tensor, offsets: Tensor, k: int, radius: float) -> Tensor:
+    _check_rows(xyz)
+    indices = offsets.new_empty(len(xyz), k)
+    _call("ball_query", xyz, offsets, indices, len(offsets) - 1, k, radius)
+    return indices
+
+
+def kernel_point_sums(features: Tensor, xyz: Tensor, neighbours: Tensor, kernel_points: Tensor, reach: float) -> Tensor:
+    sums = features.new_empty(*features.shape, len(kernel_points))
+    sizes = *features.shape, neighbours.shape[1], len(kernel_points)
+    _call("kernel_point_sums", features, xyz, neighbours, kernel_points, sums, *sizes, reach)
+    return sums
+
+
+def kernel_point_sums_backward(
+    grad: Tensor, xyz: Tensor, neighbours: Tensor, kernel_points: Tensor, reach: float
+) -> Tensor:
+    result = grad.new_empty(grad.shape[:2])
+    sizes = *result.shape, neighbours.shape[1], len(kernel_points)
+    _call("kernel_point_sums_backward", grad, xyz, neighbours, kernel_points, result, *sizes, reach)
+    return result
+
+
+def window_attention(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *windows, window, scale = rest
+    points, _, heads, channels = qkv.shape
+    results = qkv.new_empty(points, heads, channels), qkv.new_empty(points, heads)
+    sizes = points, heads, tables.shape[3], len(windows[3])
+    _call("window_attention", qkv, tables, *windows, *results, *sizes, window, scale)
+    return results
+
+
+def window_attention_backward(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *windows, window, scale, log_sums, grad, baselines = rest
+    results = qkv.new_zeros(qkv.shape), tables.new_empty(tables.shape)
+    sizes = *log_sums.shape, tables.shape[3], len(windows[3])
+    _call(
+        "window_attention_backward", qkv, tables, *windows, log_sums, grad, baselines, *results, *sizes, window, scale
+    )
+    return results
+
+
 def _nearest(like: Tensor, *shape: int) -> tuple[Tensor, Tensor]:
     return like.new_empty(shape), like.new_empty(shape, dtype=torch.int64)
 
