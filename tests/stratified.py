@@ -102,7 +102,7 @@ def backbone(state, clouds):
             current = [(block(state, key, x, xyz, origin, window, number % 2), xyz, rows) for x, xyz, rows in current]
         stages.append(current)
         if stage == 2:
-            return stages
+            break
         ends = accumulate([len(current[0][0]) // 4 + 1, *(len(x) / 4 + 1 for x, _, _ in current[1:])])
         current = []
         for (x, xyz, rows), (begin, end) in zip(stages[-1], pairwise([0, *map(int, ends)]), strict=True):
@@ -110,6 +110,7 @@ def backbone(state, clouds):
             nearest = squares(xyz[centres], xyz).sqrt().argsort(stable=True)[:, :16]
             pooled = linear(state, f"{key}.linear", layer_norm(state, f"{key}.norm", x[nearest])).amax(1)
             current.append((pooled, xyz[centres], rows[centres]))
+    return stages
 
 
 def classifier(state, x):

@@ -25,6 +25,8 @@ def accepts(tensor: Tensor) -> bool:
 
 
 def missing(kernel: str) -> str | None:
+    if kernel not in globals():
+        return f"{kernel} has no GPU kernel"
     # The sampler orders 3-D points with a Triton kernel, so it needs both.
     return _triton_fault() or (_cuda_fault() if kernel == _SAMPLER else None)
 

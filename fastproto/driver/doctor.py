@@ -44,6 +44,17 @@ def examples() -> dict[str, Example]:
             lambda *tensors: ops.propagate_labels(*tensors)[0],
             [neighbours, normal(POINTS, 8).abs(), normal(POINTS, 3)],
         ),
+        "ball_query": (lambda points: ops.ball_query(points, 8, 0.9), [space]),
+        "kernel_point_sums": (
+            lambda values, edges: ops.kernel_point_sums(values, space.to(values), edges, space[:15].to(values), 3.0),
+            [normal(POINTS, 6), neighbours],
+        ),
+        "window_attention": (
+            lambda qkv, tables, rows: ops.window_attention(
+                qkv, tables, space.to(qkv), rows // 30, rows // 100, rows[::8], 2.0
+            ),
+            [normal(POINTS, 3, 2, 16), normal(3, 64, 2, 16, 3), torch.arange(POINTS)],
+        ),
     }
 
 

@@ -1,5 +1,7 @@
 """What every op promises alike: it behaves as one of torch's own."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,11 +10,14 @@ from torch.utils._pytree import tree_leaves
 from fastproto import ops
 from tests.numerics import wide, with_gradients
 
+SEARCHES = ("farthest_point_sample", "ball_query")
+GEOMETRY = ("xyz", "kernel_points")  # These take no gradient.
+
 
 def arguments_of(name, points=14, dim=5):
     rows, labels, stacks = torch.randn(points, dim), torch.arange(points) % 3 - 1, torch.randn(2, 3, dim)
     neighbours = (torch.arange(points)[:, None] + torch.tensor([1, 2, 5])) % max(points, 1)
-    square = torch.randn(2, dim, 2 * dim)
+    square, xyz = torch.randn(2, dim, 2 * dim), torch.rand(points, 3)
     edges = {
         "neighbour_term": rows,
         "centre_term": torch.randn(points, dim),
@@ -41,6 +46,23 @@ def arguments_of(name, points=14, dim=5):
             "seeds": rows[:, :2],
             "alpha": 0.5,
         },
+        "ball_query": {"xyz": xyz, "k": 4, "radius": 0.5},
+        "kernel_point_sums": {
+            "features": rows,
+            "xyz": xyz,
+            "neighbours": neighbours,
+            "kernel_points": torch.randn(4, 3) / 4,
+            "reach": 1.0,
+        },
+        "window_attention": {
+            "qkv": torch.randn(points, 3, 2, min(dim, 16)),
+            "tables": torch.randn(3, 2, 2, min(dim, 16), 3),
+            "xyz": xyz,
+            "cells": torch.arange(points) // 4,
+            "regions": torch.arange(points) // 10,
+            "sparse": torch.arange(points)[::3],
+            "window": 0.5,
+        },
     }[name]
 
 
@@ -49,9 +71,10 @@ class Call:
 
     def __init__(self, name, **sizes):
         self.op, self.arguments = getattr(ops, name), arguments_of(name, **sizes)
-        self.names = [key for key, value in self.arguments.items() if isinstance(value, torch.Tensor)]
+        self.differentiable = name not in SEARCHES
+        self.arrays = {key: value for key, value in self.arguments.items() if isinstance(value, torch.Tensor)}
+        self.names = [key for key in self.arrays if not (self.differentiable and key in GEOMETRY)]
         self.tensors = [self.arguments[key].contiguous() for key in self.names]
-        self.differentiable = name != "farthest_point_sample"
 
     def __call__(self, *tensors):
         return self.op(**self.arguments | dict(zip(self.names, tensors, strict=True)))
@@ -115,15 +138,12 @@ def test_no_points_is_legal(device, name):
 @each_op
 def test_registered_ops_pass_opcheck(name):
     for op, arguments in registered_calls(Call(name)):
-        forward = op.name().removeprefix("fastproto::") in (*NAMES, "class_attention") and op.name() not in (
-            "fastproto::edge_conv",
-            "fastproto::farthest_point_sample",
-        )
+        forward = op.name().removeprefix("fastproto::") in {*NAMES, "class_attention"} - {"edge_conv", *SEARCHES}
         leaves = [
-            value.detach().clone().requires_grad_(forward and value.is_floating_point())
+            value.detach().clone().requires_grad_(forward and value.is_floating_point() and key.name not in GEOMETRY)
             if isinstance(value, torch.Tensor)
             else value
-            for value in arguments
+            for key, value in zip(op._schema.arguments, arguments, strict=True)
         ]
         assert set(torch.library.opcheck(op, leaves).values()) == {"SUCCESS"}
 
@@ -131,13 +151,13 @@ def test_registered_ops_pass_opcheck(name):
 @each_op
 def test_ops_compile_as_one_graph_for_any_number_of_points(name):
     torch.compiler.reset()
-    call = Call(name)
-    compiled = torch.compile(lambda *tensors: call(*tensors), fullgraph=True, dynamic=True, backend="aot_eager")
-    for tensors in call.tensors, Call(name, points=23).tensors:
-        torch.testing.assert_close(call.results(*tensors, function=compiled), call.results(*tensors))
+    compiled = torch.compile(Call.__call__, fullgraph=True, dynamic=True, backend="aot_eager")
+    for call in Call(name), Call(name, points=23):
+        actual = call.results(*call.tensors, function=partial(compiled, call))
+        torch.testing.assert_close(actual, call.results(*call.tensors))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "farthest_point_sample"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in SEARCHES])
 def test_float64_passes_gradcheck(name):
     call = Call(name, points=9, dim=3)
     leaves = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in wide(*call.tensors)]
@@ -164,7 +184,7 @@ def test_results_do_not_depend_on_the_number_of_threads(name):
 @each_op
 def test_a_wrong_type_or_shape_names_the_argument(name):
     call = Call(name)
-    for key, tensor in zip(call.names, call.tensors, strict=True):
+    for key, tensor in call.arrays.items():
         wrong_type = tensor.long() if tensor.is_floating_point() else tensor.float()
         for wrong in (wrong_type, tensor.tolist()):
             with pytest.raises(TypeError, match=key):
@@ -202,6 +222,14 @@ def test_a_second_derivative_is_refused():
         ("farthest_point_sample", {"offsets": [0, 3, 14]}, "count is 4, but cloud 0 has only 3 points"),
         ("knn", {"points": torch.zeros(4, 0)}, "points must have shape .* with dim > 0"),
         ("knn", {"queries": torch.zeros(2, 5), "offsets": [0, 14]}, "query_offsets"),
+        ("ball_query", {"xyz": torch.zeros(4, 2)}, r"xyz must have shape \(points, 3\)"),
+        ("ball_query", {"radius": float("nan")}, "radius must be finite"),
+        ("kernel_point_sums", {"reach": 0.0}, "reach must be finite and above 0"),
+        ("kernel_point_sums", {"neighbours": torch.full((14, 2), 14)}, "neighbours must lie in"),
+        ("window_attention", {"cells": torch.full((14,), 14)}, "cells, regions and sparse must lie in"),
+        ("window_attention", {"tables": torch.zeros(3, 0, 2, 5, 3)}, "tables must have 1 to 1024 bins"),
+        ("window_attention", {"tables": torch.zeros(3, 8, 1, 5, 3)}, "tables must have shape .* with heads = 2"),
+        ("window_attention", {"window": -1.0}, "window must be finite"),
     ],
 )
 def test_errors_say_what_was_found(name, change, message):
@@ -209,7 +237,7 @@ def test_errors_say_what_was_found(name, change, message):
         getattr(ops, name)(**arguments_of(name) | change)
 
 
-@pytest.mark.parametrize("name", ["farthest_point_sample", "knn"])
+@pytest.mark.parametrize("name", [*SEARCHES, "knn"])
 @pytest.mark.parametrize(
     "offsets", [[0, 9, 5, 14], [0, 13], [1, 14], [0, 15], [], torch.tensor([0.0, 14]), torch.ones(4), 14]
 )

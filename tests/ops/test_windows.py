@@ -58,7 +58,7 @@ def test_any_numbering_works_and_a_point_without_keys_gives_zeros(device):
 
 
 def test_offsets_on_the_edge_of_a_bin_fall_as_in_float32(device):
-    qkv, tables, _, cells, regions, sparse, window = inputs(48, heads=1, window=10.0)
+    qkv, tables, _, cells, regions, sparse, _ = inputs(48, heads=1, window=10.0)
     xyz = torch.randint(30, (48, 3)) * 0.01 + torch.randint(2, (48, 3)) * 1e-4
     assert_like_dense(qkv, tables, xyz, cells, regions, sparse, 0.16)
 
