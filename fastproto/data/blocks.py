@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import tempfile
 import threading
 import weakref
@@ -13,11 +14,15 @@ import numpy as np
 from tqdm import tqdm
 
 from fastproto.data.datasets import Dataset
+from fastproto.data.description import RECORDS, read_record, stamp
+from fastproto.data.loading import ahead
 
 ROOMS = Path("scenes/data")
 BLOCKS = Path("blocks_bs1_s1/data")
 MIN_BLOCK_POINTS = 1000
 ROW_TYPE = np.dtype(np.uint32)
+_NO_ROWS = np.empty(0, ROW_TYPE)
+READERS = 4  # threads that count classes
 ROW_MEMORY = 128 << 20  # bytes of row numbers held in memory; a longer list moves to a temporary file
 
 
@@ -27,15 +32,24 @@ def cut_room(xy: np.ndarray) -> Iterator[np.ndarray]:
     A point on a border belongs to both neighbours, and sparse blocks are left out.
     """
     x, y = np.ascontiguousarray(xy.T)
-    for i in range(max(math.ceil(x.max()), 1)):
+    top = y.max()
+    for i in _windows(x, x.max()):
         strip = np.flatnonzero((x >= i) & (x <= i + 1))
-        if len(strip) < MIN_BLOCK_POINTS:
-            continue
         across = y[strip]
-        for j in range(max(math.ceil(y.max()), 1)):
-            rows = strip[(across >= j) & (across <= j + 1)]
-            if len(rows) >= MIN_BLOCK_POINTS:
-                yield rows
+        for j in _windows(across, top):
+            yield strip[(across >= j) & (across <= j + 1)]
+
+
+def _windows(values: np.ndarray, top: float) -> np.ndarray:
+    """Return the starts of the metres, out of those that cover 0 to `top`, that hold enough values for a block."""
+    values = np.sort(values)
+    marks = np.floor(values[:: MIN_BLOCK_POINTS // 2])  # each such metre holds one of these, perhaps as its end
+    starts = np.unique(np.concatenate([marks - 1, marks]).clip(0, max(math.ceil(top), 1) - 1))
+    return starts[values.searchsorted(starts + 1, "right") - values.searchsorted(starts) >= MIN_BLOCK_POINTS]
+
+
+def room_origin(room: np.ndarray) -> np.ndarray:
+    return np.array([room[:, axis].min() for axis in range(3)], dtype=np.float64)
 
 
 class _Cut(NamedTuple):
@@ -48,7 +62,8 @@ class _Cut(NamedTuple):
 class Blocks:
     """The blocks of a folder, ordered by room name and block number, whichever layout the folder has.
 
-    Every file is read once to count its classes. No point stays in memory, and nothing is written to the folder.
+    A file is read once to count its classes, unless `prepare` has recorded them and the file has not changed since. No
+    point stays in memory, and nothing is written to the folder.
     """
 
     def __init__(self, folder: Path, dataset: Dataset) -> None:
@@ -63,14 +78,27 @@ class Blocks:
         paths = ready or sorted((folder / ROOMS).glob("[!.]*.npy"), key=lambda path: path.stem)
         if not paths:
             raise ValueError(f"{folder} holds neither {ROOMS}/*.npy nor {BLOCKS}/*.npy")
-        counts = []
-        for path in tqdm(paths, desc="reading", unit="file", leave=False, disable=None):
+        recorded, counts = _recorded_counts(folder), []
+
+        def survey(path: Path) -> list[tuple[np.ndarray, _Cut | None, np.ndarray]]:
+            """Return the class counts, the place and the rows of each block in a file."""
+            if ready and (known := recorded.get(path)) and known[0] == stamp(path):
+                return [(np.array(known[1]), None, _NO_ROWS)]
             points = _open(path)
-            labels = _checked_labels(points, path, dataset)
-            for name, cut, rows in [(path.stem, None, slice(None))] if ready else self._cut(path, points):
-                self.names.append(name)
-                self._sources.append((path, cut))
-                counts.append(np.bincount(labels[rows] + 1, minlength=len(dataset.class_names) + 1))
+            whole = class_counts(points, path, dataset)
+            if ready:
+                return [(whole, None, _NO_ROWS)]
+            origin, bins = room_origin(points), points[:, 6].astype(np.int64) + 1
+            parts = cut_room(points[:, :2] - origin[:2])
+            return [(np.bincount(bins[rows], minlength=len(whole)), _Cut(origin, 0), rows) for rows in parts]
+
+        surveys = ahead(survey, paths, 0 if recorded else min(os.cpu_count() or 1, READERS))
+        for path, found in zip(tqdm(paths, desc="reading", unit="file", leave=False, disable=None), surveys, strict=True):
+            for number, (count, cut, rows) in enumerate(found):
+                self.names.append(f"{path.stem}_block_{number}" if cut else path.stem)
+                self._sources.append((path, cut and cut._replace(position=self._rows.tell())))
+                self._rows.write(rows.astype(ROW_TYPE).tobytes())
+                counts.append(count)
         if not counts:
             raise ValueError(f"{folder} has no 1 m block with {MIN_BLOCK_POINTS} points; coordinates must be in metres")
         self.sizes = np.sum(counts, axis=1)
@@ -99,11 +127,11 @@ class Blocks:
         """Return a digest of the blocks' names and class counts."""
         return hashlib.sha256(repr((self.names, self.counts.tolist())).encode()).hexdigest()[:16]
 
-    def _cut(self, path: Path, room: np.ndarray) -> Iterator[tuple[str, _Cut, np.ndarray]]:
-        origin = np.array([room[:, axis].min() for axis in range(3)], dtype=np.float64)
-        for number, rows in enumerate(cut_room(room[:, :2] - origin[:2])):
-            yield f"{path.stem}_block_{number}", _Cut(origin, self._rows.tell()), rows
-            self._rows.write(rows.astype(ROW_TYPE).tobytes())
+
+def _recorded_counts(folder: Path) -> dict[Path, tuple[list[int], list[int]]]:
+    """Return the stamp and the class counts of each block that `prepare` wrote."""
+    records = filter(None, map(read_record, (folder / RECORDS).glob("[!.]*.json")))
+    return {folder / name: (r["stamps"][name], counts) for r in records for name, counts in r["counts"].items()}
 
 
 def _block_order(path: Path) -> tuple[str, int, str]:
@@ -118,7 +146,8 @@ def _open(path: Path) -> np.ndarray:
         raise ValueError(f"{path} is not a whole .npy array of numbers: {error}") from error
 
 
-def _checked_labels(points: np.ndarray, path: Path, dataset: Dataset) -> np.ndarray:
+def class_counts(points: np.ndarray, path: object, dataset: Dataset) -> np.ndarray:
+    """Check a room or a block, and return how many of its points have each id, from -1."""
     if points.ndim != 2 or points.shape[1] != 7 or not len(points) or points.dtype.kind not in "fiu":
         raise ValueError(f"{path} holds {points.dtype} {points.shape}; expected (points, 7): x y z r g b class")
     if not np.isfinite(points).all():
@@ -131,4 +160,4 @@ def _checked_labels(points: np.ndarray, path: Path, dataset: Dataset) -> np.ndar
         raise ValueError(
             f"{path} has class id {points[wrong.argmax(), 6]:g}; {dataset.name} has 0 to {len(dataset.class_names) - 1}"
         )
-    return labels
+    return np.bincount(labels + 1, minlength=len(dataset.class_names) + 1)

@@ -1,6 +1,6 @@
 """The benchmarks' classes, folds and protocol names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 PROTOCOLS = {"uniform": 2048, "corrected": 20_480, "classic": 2048}  # with their points per cloud
@@ -49,6 +49,24 @@ SCANNET = Dataset(
 
 DATASETS = {dataset.name: dataset for dataset in (S3DIS, SCANNET)}
 SYNONYMS = {"bookshelf": "bookcase", "refridgerator": "refrigerator"}
+
+
+def own_dataset(names: Sequence[str], folds: Sequence[Sequence[str]]) -> Dataset:
+    """Return a user's data set. With one fold given the other classes form a second, and with none they alternate."""
+    ids = {_plain(name): index for index, name in enumerate(names)}
+    if len(ids) < len(names):
+        raise ValueError(f"the classes need distinct names, not {', '.join(names)}")
+    if unknown := [name for fold in folds for name in fold if _plain(name) not in ids]:
+        raise ValueError(f"--fold names {unknown[0]}, but the classes are {', '.join(names)}")
+    tests = [tuple(ids[_plain(name)] for name in fold) for fold in folds] or [tuple(range(0, len(names), 2))]
+    if len(tests) == 1:
+        tests.append(tuple(index for index in range(len(names)) if index not in tests[0]))
+    listed = [index for fold in tests for index in fold]
+    if twice := [names[index] for index in listed if listed.count(index) > 1]:
+        raise ValueError(f"--fold names {twice[0]} twice; a class is tested in one fold only")
+    if not all(tests):
+        raise ValueError(f"each fold needs a class to test and another to train on; the classes are {list(names)}")
+    return Dataset(SCANS, tuple(names), tuple(tests))
 
 
 def shared_classes(names: Iterable[str], others: Iterable[str]) -> list[str]:

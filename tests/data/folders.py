@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 from fastproto.data.blocks import ROOMS
+from fastproto.data.datasets import S3DIS
 
 
 def write_room(data, name, room):
@@ -46,3 +47,11 @@ def write_coseg_episode(path, episode, **changes):
         "sampled_classes": np.array(episode.classes),
     }
     torch.save(content | changes, path)
+
+
+def write_raw_s3dis(source, rooms):
+    for seed in range(rooms):
+        room, folder = striped_room(seed, length=3).round(3), source / f"Area_1/office_{seed}/Annotations"
+        folder.mkdir(parents=True)
+        for label in np.unique(room[:, 6]).astype(int):
+            np.savetxt(folder / f"{S3DIS.class_names[label]}_1.txt", room[room[:, 6] == label, :6], "%.3f %.3f %.3f %d %d %d")

@@ -41,7 +41,7 @@ def test_command_line_offers_every_method():
     assert set(options.METHODS) == set(METHODS)
 
 
-@pytest.mark.parametrize("command", ["demo", "pretrain", "train", "evaluate", "doctor"])
+@pytest.mark.parametrize("command", ["demo", "prepare", "pretrain", "train", "evaluate", "doctor"])
 def test_help_ends_in_an_example_that_parses(command, run, tmp_path, monkeypatch):
     status, out, _ = run(f"{command} --help")
     assert status == 0
