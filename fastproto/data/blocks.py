@@ -93,7 +93,9 @@ class Blocks:
             return [(np.bincount(bins[rows], minlength=len(whole)), _Cut(origin, 0), rows) for rows in parts]
 
         surveys = ahead(survey, paths, 0 if recorded else min(os.cpu_count() or 1, READERS))
-        for path, found in zip(tqdm(paths, desc="reading", unit="file", leave=False, disable=None), surveys, strict=True):
+        for path, found in zip(
+            tqdm(paths, desc="reading", unit="file", leave=False, disable=None), surveys, strict=True
+        ):
             for number, (count, cut, rows) in enumerate(found):
                 self.names.append(f"{path.stem}_block_{number}" if cut else path.stem)
                 self._sources.append((path, cut and cut._replace(position=self._rows.tell())))

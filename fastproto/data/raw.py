@@ -42,7 +42,9 @@ def scannet_rooms(source: Path, table: Path | None) -> list[RawRoom]:
     scenes = [path for path in _found(source, "scene[0-9]*_[0-9][0-9]") if path.parent.name != "scans_test"]
     if not scenes:
         raise ValueError(f"{source} holds no scans/scene<nnnn>_<nn> folders of ScanNet v2")
-    if not (tables := [table] if table else _found(source, LABEL_TABLE) or [*source.absolute().parent.glob(LABEL_TABLE)]):
+    if not (
+        tables := [table] if table else _found(source, LABEL_TABLE) or [*source.absolute().parent.glob(LABEL_TABLE)]
+    ):
         raise ValueError(f"{LABEL_TABLE} is neither in {source} nor beside it; give it with --label-table")
     read = partial(_read_scannet, _scannet_ids(tables[0]))
     return [RawRoom(s.name, [*(s / f"{s.name}{end}" for end in SCANNET_FILES), tables[0]], read) for s in scenes]
@@ -61,7 +63,7 @@ class ScanReader(NamedTuple):
         labels = read_scan(path, columns=self.columns).labels(self.label_field, self.unlabelled)
         return np.unique(labels.values[labels.known]).tolist()
 
-    def __call__(self, files: list[Path], notes: Notes) -> np.ndarray:
+    def read(self, files: list[Path], notes: Notes) -> np.ndarray:
         scan = read_scan(files[0], columns=self.columns)
         labels, colour = scan.labels(self.label_field, self.unlabelled), scan.colour()
         if (unnamed := np.setdiff1d(labels.values[labels.known], self.values)).size:
@@ -79,7 +81,7 @@ class ScanReader(NamedTuple):
 
 
 def scan_files(source: Path, skipped: Iterable[Path]) -> dict[Path, str]:
-    """Return the scans under a folder, or the one given, with their room names. Folders in `skipped` are not looked in."""
+    """Return the scans under a folder but outside `skipped`, or the one given, with their room names."""
     if source.is_file():
         return {source: source.stem}
     folders = {folder.resolve() for folder in skipped}
@@ -149,12 +151,15 @@ def _mended(path: Path, data: bytes, notes: Notes) -> bytes:
             spaced = line.translate(bytes.maketrans(_CONTROL, b" " * len(_CONTROL)))
             guesses = (line.replace(b"\x10", b"0"), spaced)
             lines[index] = next((g for g in guesses if re.fullmatch(rb"\s*(-?[\d.]+\s+){6}", g + b" ")), b"\n")
-            notes.append(f"{path}, line {index + 1}: {'mended a' if lines[index].strip() else 'left out, for a'} stray byte")
+            notes.append(
+                f"{path}, line {index + 1}: {'mended a' if lines[index].strip() else 'left out, for a'} stray byte"
+            )
     return b"".join(lines)
 
 
 def _scannet_ids(table: Path) -> dict[str, int]:
-    """Return the class id of each raw label that has one."""
+    """Return the class id of each raw label."""
+    known = {name: index for index, name in enumerate(SCANNET.class_names)}
     lines = table.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     for start, line in enumerate(lines):
         for separator in "\t;,":
@@ -162,7 +167,10 @@ def _scannet_ids(table: Path) -> dict[str, int]:
             if {"raw_category", "nyu40class"} <= set(header):
                 rows = csv.DictReader(lines[start + 1 :], header, restval="", delimiter=separator)
                 names = {row["raw_category"].strip().lower(): row["nyu40class"].strip().lower() for row in rows}
-                return {raw: SCANNET.class_names.index(name) for raw, name in names.items() if name in SCANNET.class_names}
+                ids = {raw: known.get(name, 0) for raw, name in names.items() if raw}
+                if not any(ids.values()):
+                    raise ValueError(f"{table} has no row that gives a raw_category one of ScanNet's 20 classes")
+                return ids
     raise ValueError(f"{table} is not ScanNet's label table in UTF-8: no line names raw_category and nyu40class")
 
 
@@ -174,15 +182,17 @@ def _read_scannet(ids: Mapping[str, int], files: list[Path], notes: Notes) -> np
     listed = _from_json(
         aggregation,
         lambda content: [
-            (int(segment), ids.get(group["label"].strip().lower(), 0))
+            (np.int64(segment), group["label"].strip().lower())
             for group in content["segGroups"]
             for segment in group["segments"]
         ],
     )
+    if unknown := sorted({label for _, label in listed} - ids.keys()):
+        notes.append(f"{aggregation}: {', '.join(map(repr, unknown))} not in the label table, and so unannotated")
     if segments.shape != (len(rows),):
         raise ValueError(f"{segmentation} has {segments.size} segment ids, but {mesh} has {len(rows)} vertices")
     order = segments.argsort(kind="stable")
-    wanted, labels = np.array(listed, dtype=np.int64).reshape(-1, 2).T
+    wanted, labels = np.array([(segment, ids.get(label, 0)) for segment, label in listed], np.int64).reshape(-1, 2).T
     starts, ends = (np.searchsorted(segments[order], wanted, side) for side in ("left", "right"))
     vertices = np.concatenate([order[:0], *(order[start:end] for start, end in zip(starts, ends, strict=True))])
     return np.column_stack([rows[vertices], labels.repeat(ends - starts)])
@@ -191,5 +201,5 @@ def _read_scannet(ids: Mapping[str, int], files: list[Path], notes: Notes) -> np
 def _from_json(path: Path, extract: Callable[[Any], Any]) -> Any:
     try:
         return extract(json.loads(path.read_bytes()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"{path} is cut short or not ScanNet's: {type(error).__name__} {error}") from error

@@ -59,7 +59,7 @@ def prepare(
                 classes = {value: f"class {value}" for values in found for value in values}
             benchmark = own_dataset([classes[value] for value in sorted(classes)], folds)
             reader = reader._replace(values=sorted(classes))
-            rooms, reading = [RawRoom(name, [path], reader) for path, name in files.items()], reader._asdict()
+            rooms, reading = [RawRoom(name, [path], reader.read) for path, name in files.items()], reader._asdict()
         else:
             benchmark = DATASETS[dataset]
             rooms = s3dis_rooms(source) if dataset == "s3dis" else scannet_rooms(source, label_table)
@@ -103,7 +103,9 @@ def _write(data: Path, rooms: list[RawRoom], dataset: Dataset, reading: dict[str
     if pending:
         _write_json(data / DESCRIPTION, description | {"complete": False})
     failures = []
-    for notes, failure in _shown(in_parallel(partial(_write_room, data, dataset, reading), pending), "preparing", len(pending)):
+    for notes, failure in _shown(
+        in_parallel(partial(_write_room, data, dataset, reading), pending), "preparing", len(pending)
+    ):
         failures += [failure] if failure else []
         for note in notes:
             tqdm.write(f"note: {note}")

@@ -54,4 +54,6 @@ def write_raw_s3dis(source, rooms):
         room, folder = striped_room(seed, length=3).round(3), source / f"Area_1/office_{seed}/Annotations"
         folder.mkdir(parents=True)
         for label in np.unique(room[:, 6]).astype(int):
-            np.savetxt(folder / f"{S3DIS.class_names[label]}_1.txt", room[room[:, 6] == label, :6], "%.3f %.3f %.3f %d %d %d")
+            np.savetxt(
+                folder / f"{S3DIS.class_names[label]}_1.txt", room[room[:, 6] == label, :6], "%.3f %.3f %.3f %d %d %d"
+            )

@@ -133,7 +133,9 @@ def test_scannet_room_is_its_groups_segment_by_segment(tmp_path):
     vertices = striped_room(length=1)[:, :6].round(2)
     properties = [*(f"double {axis}" for axis in "xyz"), *(f"uchar {channel}" for channel in ("red", "green", "blue"))]
     header = ["ply", "format ascii 1.0", "element vertex 1500", *(f"property {entry}" for entry in properties)]
-    np.savetxt(scene / "scene0001_00_vh_clean_2.ply", vertices, "%g", header="\n".join([*header, "end_header"]), comments="")
+    np.savetxt(
+        scene / "scene0001_00_vh_clean_2.ply", vertices, "%g", header="\n".join([*header, "end_header"]), comments=""
+    )
     segments = np.arange(1500) % 5 * 10
     groups = [("office chair", [30, 0]), ("lamp", [10, 99]), ("unheard of", [40]), ("wall", [0])]
     (scene / "scene0001_00_vh_clean_2.0.010000.segs.json").write_text(json.dumps({"segIndices": segments.tolist()}))

@@ -14,8 +14,12 @@ EXAMPLE = "s3dis Stanford3dDataset_v1.2_Aligned_Version S3DIS"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", choices=[*DATASETS, SCANS], help="what SOURCE holds")
     parser.add_argument("source", type=Path, metavar="SOURCE", help="the unpacked download, or a folder of scans")
-    parser.add_argument("data", type=Path, metavar="DATA", help="the folder to make; a second call finishes or updates it")
-    parser.add_argument("--workers", type=options.at_least(1), metavar="N", help="processes (default: one a core, up to 8)")
+    parser.add_argument(
+        "data", type=Path, metavar="DATA", help="the folder to make; a second call finishes or updates it"
+    )
+    parser.add_argument(
+        "--workers", type=options.at_least(1), metavar="N", help="processes (default: one a core, up to 8)"
+    )
     parser.add_argument_group("scannet").add_argument(
         "--label-table", type=Path, metavar="FILE", help="scannetv2-labels.combined.tsv (default: in or beside SOURCE)"
     )
@@ -36,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: two folds that take the classes in turn)",
     )
     group.add_argument("--label-field", metavar="NAME", help="where the labels are (default: the evident field)")
-    group.add_argument("--columns", type=_names, metavar="NAME,...", help="of files without a header: x,y,z,r,g,b,label")
+    group.add_argument(
+        "--columns", type=_names, metavar="NAME,...", help="of files without a header: x,y,z,r,g,b,label"
+    )
     group.add_argument("--unlabelled", type=_labels, metavar="ID,...", help="labels that mean none (default: -1)")
     group.add_argument(
         "--scale", type=options.at_least(1e-9, float), metavar="X", help="metres per unit (default: the file's, else 1)"
