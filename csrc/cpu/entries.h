@@ -53,12 +53,19 @@ void window_attention_backward(const float* qkv, const float* tables, const floa
                                const int64_t* regions, const int64_t* sparse, const float* log_sums, const float* grad,
                                const float* baselines, float* grad_qkv, float* grad_tables, int64_t points,
                                int64_t heads, int64_t bins, int64_t sparse_count, double window, double scale);
+void neighbour_max(const float* features, const int64_t* neighbours, float* maximum, int64_t* winners, int64_t queries,
+                   int64_t k, int64_t dim);
+// Adds to `grad_features`.
+void neighbour_max_backward(const float* grad, const int64_t* winners, float* grad_features, int64_t queries,
+                            int64_t dim);
 
 }  // namespace fastproto::ISA
 
-#define FASTPROTO_CPU_ENTRIES(X)                                                                                     \
-  X(farthest_point_sample)                                                                                           \
-  X(class_moments)                                                                                                   \
-  X(class_affine) X(matrix_roots) X(class_attention) X(class_attention_backward) X(min_distance) X(two_way_distance) \
-      X(pair_differences) X(knn) X(edge_conv) X(edge_conv_backward) X(propagate_labels) X(ball_query)                \
-          X(kernel_point_sums) X(kernel_point_sums_backward) X(window_attention) X(window_attention_backward)
+#define FASTPROTO_CPU_ENTRIES(X)                                                                              \
+  X(farthest_point_sample)                                                                                    \
+  X(class_moments)                                                                                            \
+  X(class_affine)                                                                                             \
+  X(matrix_roots) X(class_attention) X(class_attention_backward) X(min_distance) X(two_way_distance)          \
+      X(pair_differences) X(knn) X(edge_conv) X(edge_conv_backward) X(propagate_labels) X(ball_query)         \
+          X(kernel_point_sums) X(kernel_point_sums_backward) X(window_attention) X(window_attention_backward) \
+              X(neighbour_max) X(neighbour_max_backward)

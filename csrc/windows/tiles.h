@@ -47,7 +47,7 @@ struct Head {
   Floats parts[kParts];
 };
 
-// Where a pair's three rows begin in a table (axes, bins, channels).
+// Where a pair's three rows begin in a table (bins, axes, channels), whose busy middle so spreads over all cache sets.
 struct Bins {
   FASTPROTO_INLINE Head sum(const float* table) const {
     return (Head::at(table + x) + Head::at(table + y)) + Head::at(table + z);
@@ -93,7 +93,7 @@ class Tile {
         for (int64_t key = 0; key < stride; key += kLanes) {
           const Floats offset = (((place - load(places + key)) * 1e5f + rounder) - rounder) / 1e5f;
           const Floats bin = lesser(greater(((offset + reach_) - 1e-4f) / step_, Floats{}), last);
-          const Ints start = (__builtin_convertvector(bin, Ints) + int32_t(axis * bins_)) * int32_t(kChannels);
+          const Ints start = (3 * __builtin_convertvector(bin, Ints) + axis) * int32_t(kChannels);
           store(&starts_[axis * kPlane + query * stride + key], __builtin_convertvector(start, Shorts));
         }
       }

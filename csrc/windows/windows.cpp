@@ -10,7 +10,7 @@ namespace {
 enum Part { kQuery, kKey, kValue };
 
 struct Problem {
-  // Where a head of a point begins in (points, 3, heads, channels), and a table in (heads, 3, axes, bins, channels).
+  // Where a head of a point begins in (points, 3, heads, channels), and a table in (heads, 3, bins, axes, channels).
   int64_t place(int64_t row, Part part, int64_t head) const { return ((row * 3 + part) * heads + head) * kChannels; }
   int64_t table(Part part, int64_t head) const { return (head * 3 + part) * 3 * bins * kChannels; }
 
@@ -24,8 +24,10 @@ struct Problem {
 struct Worker : Problem {
   explicit Worker(const Problem& problem) : Problem(problem), tile(xyz, bins, window) {}
 
-  // Gathers the head's vectors, and leaves the logits in `weights`.
-  void score(int64_t head) {
+  // Gathers the head's vectors, and leaves the logits in `weights`. The rows lie all over memory, so it
+  // meanwhile fetches the next head's vectors, and what the pass will need of each query and key.
+  template <class ForQuery, class ForKey>
+  void score(int64_t head, ForQuery for_query, ForKey for_key) {
     const int64_t height = tile.height, width = tile.width, stride = tile.stride;
     for (int64_t query = 0; query < height; ++query)
       queries[query] = Head::at(qkv + place(tile.queries[query], kQuery, head)) * scale;
@@ -35,7 +37,14 @@ struct Worker : Problem {
     }
     const float *query_table = tables + table(kQuery, head), *key_table = tables + table(kKey, head);
     const auto bins_of = tile.bins();
+    const int64_t next = std::min(head + 1, heads - 1), share = ceil_div(width, height);
     for (int64_t query = 0; query < height; ++query) {
+      for_query(tile.queries[query]);
+      __builtin_prefetch(qkv + place(tile.queries[query], kQuery, next));
+      for (int64_t key = query * share; key < std::min(width, (query + 1) * share); ++key) {
+        for_key(tile.keys[key]);
+        for (const Part part : {kKey, kValue}) __builtin_prefetch(qkv + place(tile.keys[key], part, next));
+      }
       const Head own = queries[query];
       const auto terms = [&](int64_t key) __attribute__((always_inline)) {
         const Bins pair = bins_of(query * stride + key);
@@ -58,7 +67,12 @@ struct Forward : Worker {
 
   // `attended` and `sums` are relative to the `peaks` of the logits so far.
   void run(int64_t head, float* attended, float* peaks, float* sums) {
-    score(head);
+    const auto for_query = [=](int64_t row) {
+      __builtin_prefetch(attended + (row * heads + head) * kChannels);
+      __builtin_prefetch(peaks + row * heads + head);
+      __builtin_prefetch(sums + row * heads + head);
+    };
+    score(head, for_query, [](int64_t) {});
     const int64_t height = tile.height, width = tile.width, stride = tile.stride;
     float decays[kTileQueries] = {}, highest[kTileQueries], totals[kTileQueries];
     for (int64_t query = 0; query < height; ++query) {
@@ -100,7 +114,15 @@ struct Backward : Worker {
 
   void run(int64_t head, const float* log_sums, const float* grad, const float* baselines, float* grad_qkv,
            float* grad_tables) {
-    score(head);
+    const auto for_query = [=](int64_t row) {
+      __builtin_prefetch(grad + (row * heads + head) * kChannels);
+      __builtin_prefetch(log_sums + row * heads + head);
+      __builtin_prefetch(baselines + row * heads + head);
+      __builtin_prefetch(grad_qkv + place(row, kQuery, head));
+    };
+    score(head, for_query, [=](int64_t row) {
+      for (const Part part : {kKey, kValue}) __builtin_prefetch(grad_qkv + place(row, part, head));
+    });
     const int64_t height = tile.height, width = tile.width, stride = tile.stride;
     const auto bins_of = tile.bins();
     const float* value_table = tables + table(kValue, head);

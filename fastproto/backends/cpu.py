@@ -194,7 +194,7 @@ def window_attention(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[Tensor, T
     *windows, window, scale = rest
     points, _, heads, channels = qkv.shape
     results = qkv.new_empty(points, heads, channels), qkv.new_empty(points, heads)
-    sizes = points, heads, tables.shape[3], len(windows[3])
+    sizes = points, heads, tables.shape[2], len(windows[3])
     _call("window_attention", qkv, tables, *windows, *results, *sizes, window, scale)
     return results
 
@@ -202,11 +202,24 @@ def window_attention(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[Tensor, T
 def window_attention_backward(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *windows, window, scale, log_sums, grad, baselines = rest
     results = qkv.new_zeros(qkv.shape), tables.new_empty(tables.shape)
-    sizes = *log_sums.shape, tables.shape[3], len(windows[3])
+    sizes = *log_sums.shape, tables.shape[2], len(windows[3])
     _call(
         "window_attention_backward", qkv, tables, *windows, log_sums, grad, baselines, *results, *sizes, window, scale
     )
     return results
+
+
+def neighbour_max(features: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+    _check_rows(features)
+    results = _nearest(features, len(neighbours), features.shape[1])
+    _call("neighbour_max", features, neighbours, *results, *neighbours.shape, features.shape[1])
+    return results
+
+
+def neighbour_max_backward(grad: Tensor, neighbours: Tensor, winners: Tensor, points: int) -> Tensor:
+    result = grad.new_zeros(points, grad.shape[1])
+    _call("neighbour_max_backward", grad, winners, result, *grad.shape)
+    return result
 
 
 def _nearest(like: Tensor, *shape: int) -> tuple[Tensor, Tensor]:

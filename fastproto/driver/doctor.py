@@ -44,6 +44,7 @@ def examples() -> dict[str, Example]:
             lambda *tensors: ops.propagate_labels(*tensors)[0],
             [neighbours, normal(POINTS, 8).abs(), normal(POINTS, 3)],
         ),
+        "neighbour_max": (ops.neighbour_max, [rows, neighbours]),
         "ball_query": (lambda points: ops.ball_query(points, 8, 0.9), [space]),
         "kernel_point_sums": (
             lambda values, edges: ops.kernel_point_sums(values, space.to(values), edges, space[:15].to(values), 3.0),

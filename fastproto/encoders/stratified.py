@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, gelu, leaky_relu
+from torch.nn.functional import gelu, leaky_relu
 
 from fastproto import ops
 from fastproto.encoders.kpconv import KPConv
 from fastproto.encoders.layers import SLOPE
-from fastproto.encoders.stratified_levels import Level, interpolate, or_first, partitions, sample_levels
-from fastproto.ops.arguments import as_float, as_offsets, check_offsets, full_precision
+from fastproto.encoders.stratified_levels import Level, interpolate, partitions, sample_levels
+from fastproto.ops.arguments import as_float, as_offsets, check_offsets
 
 __all__ = ["FEATURES", "Backbone", "Sampled", "StratifiedSegmenter", "StratifiedTransformer", "interpolate"]
 
@@ -101,9 +101,7 @@ class Downsample(nn.Module):
 
     def forward(self, features: Tensor, fine: Level, coarse: Level) -> Tensor:
         nearest = ops.knn(fine.xyz, POOLED, queries=coarse.xyz, offsets=fine.offsets, query_offsets=coarse.offsets)
-        features = as_float("features", self.linear(self.norm(features)))
-        with full_precision(features):
-            return embedding_bag(or_first(nearest.indices), features, mode="max")
+        return ops.neighbour_max(self.linear(self.norm(features)), nearest.indices)
 
 
 class Stage(nn.Module):

@@ -83,15 +83,11 @@ def interpolate(
     distances, indices = ops.knn(source_xyz, 3, queries=target_xyz, offsets=sources, query_offsets=targets)
     if (starved := (sources.diff() == 0) & (targets.diff() > 0)).any():
         raise ValueError(f"cloud {starved.nonzero()[0, 0]} has targets, but no source to interpolate from")
+    indices = torch.where(indices < 0, indices[:, :1], indices).clamp_min(0)  # An empty slot has no weight.
     weights = 1 / (distances + 1e-8)
     weights = (weights / weights.sum(1, keepdim=True)).to(values.dtype)
     with full_precision(values):
-        return embedding_bag(or_first(indices).clamp_min(0), values, mode="sum", per_sample_weights=weights)
-
-
-def or_first(neighbours: Tensor) -> Tensor:
-    """Return neighbours with each row's first in its empty slots."""
-    return torch.where(neighbours < 0, neighbours[:, :1], neighbours)
+        return embedding_bag(indices, values, mode="sum", per_sample_weights=weights)
 
 
 def _quarters(sizes: list[int], coupled: bool) -> list[int]:

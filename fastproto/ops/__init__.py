@@ -7,6 +7,7 @@ from fastproto.ops.edge import EdgeStatistics, edge_conv, edge_conv_statistics
 from fastproto.ops.groups import cloud_groups
 from fastproto.ops.moments import Moments, class_moments
 from fastproto.ops.neighbours import knn
+from fastproto.ops.pooling import neighbour_max
 from fastproto.ops.propagation import Propagation, propagate_labels
 from fastproto.ops.roots import Roots, matrix_roots, root_residual
 from fastproto.ops.sampling import farthest_point_sample
@@ -29,6 +30,7 @@ __all__ = [
     "knn",
     "matrix_roots",
     "min_distance",
+    "neighbour_max",
     "propagate_labels",
     "root_residual",
     "two_way_distance",

@@ -13,7 +13,7 @@ from fastproto.ops.balls import check_space
 from fastproto.ops.registration import gradient, operator
 
 CHANNELS, MOST_BINS = 16, 1024
-_QKV, _TABLES = floats("points", "parts", "heads", "dim"), floats("heads", "parts", "axes", "bins", "dim")
+_QKV, _TABLES = floats("points", "parts", "heads", "dim"), floats("heads", "parts", "bins", "axes", "dim")
 _ATTENDED, _PER_HEAD = floats("points", "heads", "dim"), floats("points", "heads")
 _INPUTS: dict[str, Any] = {
     "qkv": _QKV,
@@ -54,7 +54,7 @@ def window_attention(
     dim = int(check_arrays(_PUBLIC_INPUTS, {"qkv": qkv, "tables": tables})["dim"])
     if dim > CHANNELS:
         raise ValueError(f"qkv may have at most {CHANNELS} channels in a head, not {dim}")
-    tables = tables.permute(2, 0, 4, 1, 3).contiguous()
+    tables = tables.permute(2, 0, 1, 4, 3).contiguous()
     if dim < CHANNELS:
         qkv, tables = pad(qkv, (0, CHANNELS - dim)), pad(tables, (0, CHANNELS - dim))
     attended = _window_attention(qkv, tables, xyz.to(qkv.dtype), *indices, window, dim**-0.5)[0]
@@ -66,8 +66,8 @@ def _run(kernel: str, *inputs: Any) -> tuple[Tensor, Tensor]:
     check_space(xyz, window=window)
     if qkv.shape[1] != 3 or qkv.shape[3] != CHANNELS:
         raise ValueError(f"qkv must have shape (points, 3, heads, {CHANNELS}), not {tuple(qkv.shape)}")
-    if not 1 <= tables.shape[3] <= MOST_BINS:
-        raise ValueError(f"tables must have 1 to {MOST_BINS} bins, not {tables.shape[3]}")
+    if not 1 <= tables.shape[2] <= MOST_BINS:
+        raise ValueError(f"tables must have 1 to {MOST_BINS} bins, not {tables.shape[2]}")
     check_range("cells, regions and sparse", torch.cat([cells, regions, sparse]), len(qkv))
     return backends.run(kernel, *inputs)
 

@@ -9,6 +9,7 @@ from fastproto.reference.balls import ball_query, kernel_point_sums, kernel_poin
 from fastproto.reference.distance import knn, min_distance, pair_differences, two_way_distance
 from fastproto.reference.edge import edge_conv, edge_conv_backward, edge_conv_statistics
 from fastproto.reference.moments import class_affine, class_moments
+from fastproto.reference.pooling import neighbour_max, neighbour_max_backward
 from fastproto.reference.propagation import propagate_labels
 from fastproto.reference.roots import matrix_roots, solve_sylvester
 from fastproto.reference.sampling import farthest_point_sample
@@ -29,6 +30,8 @@ __all__ = [
     "knn",
     "matrix_roots",
     "min_distance",
+    "neighbour_max",
+    "neighbour_max_backward",
     "pair_differences",
     "propagate_labels",
     "solve_sylvester",

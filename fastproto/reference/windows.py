@@ -1,6 +1,6 @@
 """Window attention with contextual relative positions, a slab of pairs at a time.
 
-qkv is (points, 3, heads, channels), and tables is (heads, 3, axes, bins, channels).
+qkv is (points, 3, heads, channels), and tables is (heads, 3, bins, axes, channels).
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def window_attention(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[Tensor, T
     """Return the attended values and the log-sum-exp of the logits; for a point without keys, zeros and -inf."""
     *windows, scale = rest
     attended, log_sums = qkv.new_zeros(qkv[:, 0].shape), qkv.new_full(qkv[:, 0, :, 0].shape, -torch.inf)
-    for rows, keys, bins in _slabs(tables.shape[3], *windows):
+    for rows, keys, bins in _slabs(tables.shape[2], *windows):
         _, _, logits, (_, _, values) = _pairs(qkv, tables, rows, keys, bins, scale)
         attended[rows], log_sums[rows] = (logits.softmax(1) * values).sum(1), logits.logsumexp(1)[..., 0]
     return attended, log_sums
@@ -26,7 +26,7 @@ def window_attention_backward(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[
     """Return the gradients of qkv and of the tables."""
     *windows, scale, log_sums, grad, baselines = rest
     grad_qkv, grad_tables = torch.zeros_like(qkv), torch.zeros_like(tables)
-    for rows, keys, bins in _slabs(tables.shape[3], *windows):
+    for rows, keys, bins in _slabs(tables.shape[2], *windows):
         q, k, logits, (for_q, for_k, values) = _pairs(qkv, tables, rows, keys, bins, scale)
         weights = (logits - log_sums[rows, None, :, None]).exp()
         slopes = weights * ((grad[rows, None] * values).sum(3, keepdim=True) - baselines[rows, None, :, None])
@@ -36,7 +36,7 @@ def window_attention_backward(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[
         grad_qkv[keys, 2] += grad_values.sum(0)
         terms = torch.stack([slopes * q, slopes * k, grad_values], 3).flatten(0, 1).movedim(0, 2)
         for axis in range(3):
-            grad_tables[:, :, axis].index_add_(2, bins[..., axis].flatten(), terms)
+            grad_tables[:, :, :, axis].index_add_(2, bins[..., axis].flatten(), terms)
     return grad_qkv, grad_tables
 
 
@@ -61,5 +61,5 @@ def _pairs(
 ) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
     """Return q, k, the logits, and their slopes in q and k with the values, all as (queries, keys, heads, -1)."""
     q, k, v = scale * qkv[rows, None, 0], qkv[None, keys, 1], qkv[None, keys, 2]
-    for_q, for_k, for_v = tables.permute(1, 2, 3, 0, 4)[:, torch.arange(3, device=bins.device), bins].sum(3)
+    for_q, for_k, for_v = tables.permute(1, 2, 3, 0, 4)[:, bins, torch.arange(3, device=bins.device)].sum(3)
     return q, k, (q * (k + for_q) + k * for_k).sum(3, keepdim=True), (k + for_q, q + for_k, v + for_v)

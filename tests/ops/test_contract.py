@@ -46,6 +46,7 @@ def arguments_of(name, points=14, dim=5):
             "seeds": rows[:, :2],
             "alpha": 0.5,
         },
+        "neighbour_max": {"features": rows, "neighbours": neighbours[::2]},
         "ball_query": {"xyz": xyz, "k": 4, "radius": 0.5},
         "kernel_point_sums": {
             "features": rows,
@@ -223,6 +224,7 @@ def test_a_second_derivative_is_refused():
         ("knn", {"points": torch.zeros(4, 0)}, "points must have shape .* with dim > 0"),
         ("knn", {"queries": torch.zeros(2, 5), "offsets": [0, 14]}, "query_offsets"),
         ("ball_query", {"xyz": torch.zeros(4, 2)}, r"xyz must have shape \(points, 3\)"),
+        ("neighbour_max", {"neighbours": torch.full((3, 2), 14)}, "neighbours must lie in"),
         ("ball_query", {"radius": float("nan")}, "radius must be finite"),
         ("kernel_point_sums", {"reach": 0.0}, "reach must be finite and above 0"),
         ("kernel_point_sums", {"neighbours": torch.full((14, 2), 14)}, "neighbours must lie in"),
