@@ -14,6 +14,7 @@ class Clouds(NamedTuple):
     labels: Tensor  # (points,) int64: 0 background, 1..ways, -1 ignored
     offsets: Tensor  # (clouds + 1,) int64, on the CPU
     ways: int
+    base_labels: Tensor | None = None  # (points,) int64, in training: 1, 2, ... for the base classes, 0 for all else
 
 
 class Method(nn.Module, ABC):

@@ -60,20 +60,26 @@ class WARM(nn.Module):
             offsets: (shots + 1,), on the CPU. Prototypes are then made per shot, and averaged over the shots that
                 hold the class.
         """
+        prototypes = self.per_cloud(features, labels, classes, offsets=offsets)
+        if len(prototypes) == 1:
+            return prototypes[0]
+        present = prototypes[..., :1, :1] != torch.inf
+        holders = present.sum(0)
+        return torch.where(holders > 0, torch.where(present, prototypes, 0).sum(0) / holders.clamp_min(1), torch.inf)
+
+    def per_cloud(
+        self, features: Tensor, labels: Tensor, classes: int | None = None, *, offsets: Tensor | None = None
+    ) -> Tensor:
+        """Return each cloud's own prototypes, (clouds, classes, tokens, dim): many episodes in one call."""
         classes = self.classes if classes is None else classes
         features = as_float("features", features)
         if features.ndim != 2 or features.shape[1] != self.tokens.shape[2]:
             raise ValueError(f"features must have shape (points, {self.tokens.shape[2]}), not {tuple(features.shape)}")
-        shots = 1 if offsets is None else len(offsets) - 1
+        clouds = 1 if offsets is None else len(offsets) - 1
         groups = labels if offsets is None else ops.cloud_groups(features, labels, classes, offsets)
         with full_precision(features):
-            prototypes, count = self._attend(features, groups, classes, shots)
-            present = (count > 0)[:, None, None]
-            if shots > 1:
-                total = torch.where(present, prototypes, 0).unflatten(0, (shots, classes)).sum(0)
-                holders = present.unflatten(0, (shots, classes)).sum(0)
-                prototypes, present = total / holders.clamp_min(1), holders > 0
-            return torch.where(present, prototypes, torch.inf)
+            prototypes, count = self._attend(features, groups, classes, clouds)
+        return torch.where((count > 0)[:, None, None], prototypes, torch.inf).unflatten(0, (clouds, classes))
 
     def _attend(self, features: Tensor, groups: Tensor, classes: int, shots: int) -> tuple[Tensor, Tensor]:
         """Return the prototypes and the size of each (shot, class) group."""
@@ -98,6 +104,16 @@ class WARM(nn.Module):
             return mean, *ops.matrix_roots(covariance.diagonal(dim1=1, dim2=2).diag_embed(), ridge=self.ridge)
         identity = torch.ones_like(mean).diag_embed()
         return mean if self.alignment == "centre" else torch.zeros_like(mean), identity, identity
+
+
+def episode_distances(prototypes: Tensor, features: Tensor, offsets: Tensor) -> Tensor:
+    """Return distances (points, classes) from each query cloud to its own prototypes (clouds, classes, tokens, dim)."""
+    if prototypes.ndim != 4 or len(prototypes) != len(offsets) - 1:
+        raise ValueError(
+            f"prototypes must have shape ({len(offsets) - 1} clouds, classes, tokens, dim), not {tuple(prototypes.shape)}"
+        )
+    clouds = ops.cloud_groups(features, features.new_zeros(len(features), dtype=torch.int64), 1, offsets)
+    return torch.stack([ops.two_way_distance(features, clouds, own).to_prototype for own in prototypes.unbind(1)], 1)
 
 
 def margin_loss(prototypes: Tensor, features: Tensor, labels: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from bench import plain
 from fastproto import ops
 from fastproto.method import Clouds
-from fastproto.warm import ALIGNMENTS, WARM, WarmMethod, margin_loss, simplification_loss, warm_loss
+from fastproto.warm import ALIGNMENTS, WARM, WarmMethod, episode_distances, margin_loss, simplification_loss, warm_loss
 from tests.numerics import anisotropic, error
 
 
@@ -73,6 +73,16 @@ def test_shots_are_averaged_over_those_that_hold_the_class():
     first, second, third = (model(features[start:][:100], labels[start:][:100]) for start in (0, 100, 200))
     expected = torch.stack([(first + second + third)[0] / 3, (first + second)[1] / 2])
     assert error(model(features, labels, offsets=torch.tensor([0, 100, 200, 300])), expected) < 1e-6
+
+
+def test_many_episodes_in_one_call_equal_each_alone(device):
+    model, (support, labels, query, _) = WARM(24, 10), episode()
+    sizes, query_sizes = [100, 1, 199], [20, 250, 30]
+    offsets, query_offsets = (torch.tensor([0, *counts], device="cpu").cumsum(0) for counts in (sizes, query_sizes))
+    episodes = zip(support.split(sizes), labels.split(sizes), query.split(query_sizes), strict=True)
+    expected = torch.cat([ops.min_distance(points, model(rows, own)).distances for rows, own, points in episodes])
+    actual = episode_distances(model.per_cloud(support, labels, offsets=offsets), query, query_offsets)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
 
 
 def test_degenerate_classes_have_their_defined_prototypes_and_finite_gradients(device):
