@@ -140,6 +140,7 @@ class EvaluationEpisodes:
     def __init__(self, sampler: Sampler, fold: int, repeats: int) -> None:
         self.sampler, self.repeats = sampler, repeats
         self.classes = sampler.usable(sampler.blocks.dataset.test_classes(fold))
+        self.ragged = sampler.protocol.name == "corrected"
         self.combinations = list(itertools.combinations(self.classes, sampler.ways))
 
     def __len__(self) -> int:

@@ -36,6 +36,7 @@ class SavedEpisodes:
         classic, corrected = (list(folder.glob(f"[!.]*{suffix}")) for suffix in (".h5", ".pt"))
         if bool(classic) == bool(corrected):
             raise ValueError(f"{folder} holds {'both .h5 and' if classic else 'no .h5 episodes and no'} .pt episodes")
+        self.ragged = bool(corrected)
         self.paths = sorted(classic + corrected, key=lambda path: (len(path.stem), path.stem))
         classes: dict[int, None] = {}
         shapes, leaks, self.points = set(), [], 0

@@ -120,7 +120,7 @@ def run_episodes(
 ) -> tuple[Tally, dict[str, np.ndarray]]:
     """Return the counts and the predictions of all episodes, which the processes share out.
 
-    A prediction is (ways, points), or, when the queries differ in size, their labels one after another.
+    A prediction is (ways, points), or, where queries can differ in size, their labels one after another.
     """
     model.eval()
     tally, results, numbers = Tally(episodes.classes), [], distributed.share(len(episodes))
@@ -132,7 +132,7 @@ def run_episodes(
         except NUMERICAL_ERRORS as error:
             raise EpisodeError(f"evaluation stopped at {episode.describe(dataset)}: {error}") from error
         counts = tally.count(episode.classes, predicted, np.concatenate([cloud.labels for cloud in episode.query]))
-        if len({len(cloud.labels) for cloud in episode.query}) == 1:
+        if not episodes.ragged:
             predicted = predicted.reshape(len(episode.query), -1)
         results.append((episode.name, predicted, episode.classes, counts))
     predictions = {}

@@ -15,6 +15,7 @@ from fastproto.data.protocols import Cloud
 from fastproto.driver.checkpoints import State, Weights
 from fastproto.driver.recipes import EVALUATION_CACHE_GB, PRECISIONS
 from fastproto.encoders.dgcnn import DGCNN, DGCNNSegmenter
+from fastproto.encoders.stratified import StratifiedSegmenter, StratifiedTransformer, interpolate
 from fastproto.method import Clouds, Method
 from fastproto.methods import build_method, default_options
 from fastproto.mpti import ConvergenceError
@@ -50,7 +51,10 @@ class Kind(NamedTuple):
     learning_features: str
 
 
-ENCODERS = {"dgcnn": Kind(DGCNN, DGCNNSegmenter, 9, "edges", "attention")}
+ENCODERS = {
+    "dgcnn": Kind(DGCNN, DGCNNSegmenter, 9, "edges", "attention"),
+    "stratified": Kind(StratifiedTransformer, StratifiedSegmenter, 6, "upsampled", "upsampled"),
+}
 
 
 def choose_precision(name: str | None, device: torch.device, *, learning: bool) -> str:
@@ -192,7 +196,12 @@ class FewShot(Model):
 
     def spread(self, values: Tensor, encoded: Encoded, clouds: list[Cloud]) -> Tensor:
         """Interpolate values (points with features, width) to every point of the clouds. -inf stays -inf."""
-        return values
+        if encoded.rows is None:
+            return values
+        xyz = self._joined([cloud.points[:, :3] for cloud in clouds])
+        return interpolate(
+            values, xyz[encoded.rows], xyz, encoded.offsets, _offsets(len(cloud.points) for cloud in clouds)
+        )
 
     def _cached(self, cloud: Cloud) -> Encoded:
         if cloud.key in self.cache:

@@ -24,3 +24,10 @@ def warm_run(data, encoder_run, tmp_path_factory):
     run = tmp_path_factory.mktemp("warm")
     train(data, run, encoder_weights=encoder_run, options={"tokens": 8}, steps=5, points=128, device="cpu")
     return run
+
+
+@pytest.fixture(scope="session")
+def stratified_run(data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("stratified")
+    pretrain(data, run, dataset="s3dis", fold=0, encoder="stratified", steps=1, batch_size=2, points=256, device="cpu")
+    return run

@@ -11,6 +11,7 @@ from fastproto.data.datasets import DATASETS, PROTOCOLS, SCANS
 from fastproto.driver import recipes
 
 METHODS = ("warm", "warm-qge", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge")
+FEATURES = {"dgcnn": ("edges", "attention", "linear"), "stratified": ("upsampled", "coarse", "joined")}
 DATA_HELP = "folder with scenes/data/*.npy or blocks_bs1_s1/data/*.npy"
 WEIGHTS_HELP = "run folder or file, ours or published, to take the encoder from"
 FROM_WEIGHTS = "(default: that of the weights)"
@@ -80,8 +81,10 @@ def add_model(group: Options, cache_gb: float) -> None:
     )
     group.add_argument(
         "--features",
-        choices=("edges", "attention", "linear"),
-        help="of the encoder (default: those of the weights; else edges if it is frozen, attention if it learns)",
+        choices=[name for names in FEATURES.values() for name in names],
+        metavar="NAME",
+        help=f"of DGCNN: {', '.join(FEATURES['dgcnn'])}; of the transformer: {', '.join(FEATURES['stratified'])} "
+        "(default: those of the weights, else the first; attention for a DGCNN that learns)",
     )
     group.add_argument(
         "--cache-gb", type=at_least(0, float), metavar="GB", help=f"for frozen features (default: {cache_gb})"

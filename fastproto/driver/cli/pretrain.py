@@ -13,7 +13,7 @@ EXAMPLE = "--data S3DIS --dataset s3dis --fold 0 --output runs/encoder"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_compute(parser, "bfloat16 on a GPU, else float32")
     options.add_run(parser)
-    parser.add_argument("--encoder", choices=("dgcnn",), help="(default: dgcnn)")
+    parser.add_argument("--encoder", choices=recipes.PRETRAINING, help="(default: dgcnn)")
     options.add_benchmark(parser.add_argument_group("data"), required=True)
     group = parser.add_argument_group("recipe")
     options.add_recipe(group, _default)
