@@ -1,7 +1,7 @@
 """EdgeConv's second layer and maximum. A program takes a tile of points through their edges, one each at a time.
 
-Nothing is stored per edge: the backward recomputes each edge, once from its centre and once from its neighbour, so
-that neither sum needs an atomic. Small products on gathered rows bound the speed.
+Nothing is stored per edge: the backward recomputes each edge, once for each of its three sums, so
+that none needs an atomic. Small products on gathered rows bound the speed.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastproto._kernels.grouping import group
-from fastproto._kernels.launch import Kernel, split_count
+from fastproto._kernels.launch import INCOMING_EDGES, Kernel, split_count
 from fastproto._kernels.tiles import INFINITY, at, dot, load, look_up, span, store
 
 
@@ -52,9 +52,10 @@ def edge_conv_backward(
     for_weight = weight.new_empty(splits, *weight.shape)
     inputs = neighbour_term, centre_term, neighbours, weight, float(slope), *neighbours.shape, *weight.shape, *gradients
     grid = splits, height, side
-    # Grouping comes first: it refuses more edges than both launches can number.
-    _differentiate_edges(grid, *inputs, *group(neighbours, count), for_neighbours, None, INCOMING=True)
-    _differentiate_edges(grid, *inputs, None, None, for_centres, for_weight, INCOMING=False)
+    # Grouping comes first: it refuses more edges than the launches can number.
+    _differentiate_edges(grid, *inputs, *group(neighbours, count), for_neighbours, **INCOMING_EDGES, WEIGHT=False)
+    _differentiate_edges(grid, *inputs, None, None, for_centres, INCOMING=False, WEIGHT=False)
+    _differentiate_edges(grid, *inputs, None, None, for_weight, INCOMING=False, WEIGHT=True)
     return for_neighbours.sum(0), for_centres.sum(0), for_weight.sum(0)
 
 
@@ -123,10 +124,10 @@ def _differentiate_edges(
     neighbour_term: tl.tensor, centre_term: tl.tensor, neighbours: tl.tensor, weight: tl.tensor, slope: tl.float32,
     count: tl.int32, k: tl.int32, outputs: tl.int32, hidden: tl.int32,
     winners: tl.tensor, grad: tl.tensor, mean: tl.tensor, gain: tl.tensor, shift: tl.tensor,
-    order: tl.tensor, starts: tl.tensor, for_term: tl.tensor, for_weight: tl.tensor,
-    INCOMING: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    order: tl.tensor, starts: tl.tensor, result: tl.tensor,
+    INCOMING: tl.constexpr, WEIGHT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sum over each point's own edges, for its centre term and the weight, or over those that end at it."""
+    """Sum over each point's own edges, for its centre term or the weight, or over those that end at it."""
     columns, inner = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
     channels = tl.where(columns < outputs, columns, -1)
     own_mean, own_gain = tl.load(mean + columns, channels >= 0, 0), tl.load(gain + columns, channels >= 0, 0)
@@ -134,27 +135,33 @@ def _differentiate_edges(
     grad_weight = tl.zeros([WIDTH, WIDTH], tl.float32)
     for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         rows = span(first, count, ROWS)
+        steps = k
         if INCOMING:
             begin, end = look_up(starts, rows), look_up(starts + 1, rows)
-        else:
-            begin, end = rows * k, tl.where(rows >= 0, rows + 1, rows) * k
+            steps = tl.max(end - begin)
         grad_term = tl.zeros([ROWS, WIDTH], tl.float32)
-        for step in tl.range(tl.max(end - begin), disable_licm=True):
-            edges = tl.where(begin + step < end, begin + step, -1)
+        for step in tl.range(steps, disable_licm=True):
+            # `absent` is -1 or 0. Triton 3.6 fails to compile this loop with selections in its place.
             if INCOMING:
-                edges = look_up(order, edges)
-            ends = look_up(neighbours, edges)
-            centres = tl.where(ends >= 0, edges // k, -1)
+                edges = tl.load(order + begin + step, begin + step < end, other=-1)
+                absent = edges >> 31
+                ends, centres, column = rows | absent, edges // k | absent, (edges % k)[:, None]
+            else:
+                ends = tl.load(neighbours + rows * k + step, rows >= 0, other=-1).to(tl.int32)
+                absent = ends >> 31
+                centres, column = rows | absent, step
             values = _values(neighbour_term, centre_term, ends, centres, slope, weight, channels, hidden, DEPTH)
-            won = load(winners, centres, columns, outputs).to(tl.int32) == (edges % k)[:, None]
+            won = load(winners, centres, columns, outputs).to(tl.int32) == column
             changes = (
                 own_gain * (values - own_mean) + own_shift + tl.where(won, load(grad, centres, columns, outputs), 0.0)
             )
             changes = tl.where((ends >= 0)[:, None] & (channels >= 0)[None, :], changes, 0.0)
             active, slopes = _hidden(neighbour_term, centre_term, ends, centres, slope, inner, hidden)
-            grad_term += slopes * dot(changes, load(weight, channels, inner, hidden), None)
-            if not INCOMING:
+            if WEIGHT:
                 grad_weight = dot(tl.trans(changes), active, grad_weight)
-        store(at(for_term, tl.program_id(1), count, hidden), rows, inner, hidden, grad_term)
-    if not INCOMING:
-        store(at(for_weight, tl.program_id(0), outputs, hidden), channels, inner, hidden, grad_weight)
+            else:
+                grad_term += slopes * dot(changes, load(weight, channels, inner, hidden), None)
+        if not WEIGHT:
+            store(at(result, tl.program_id(1), count, hidden), rows, inner, hidden, grad_term)
+    if WEIGHT:
+        store(at(result, tl.program_id(0), outputs, hidden), channels, inner, hidden, grad_weight)

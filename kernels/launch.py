@@ -28,22 +28,25 @@ TILES: dict[str, dict[str, int]] = {
     "finish_roots": {"WIDTH": 32, "num_warps": 4},
     "attend": {"QUERIES": 32, "ROWS": 32, "WIDTH": 256, "DEPTH": 16, "num_warps": 8},
     "merge_attention": {"WIDTH": 64, "num_warps": 4},
-    "attend_to_features": {"QUERIES": 32, "ROWS": 32, "WIDTH": 128, "DEPTH": 16, "num_warps": 8},
+    "attend_to_features": {"QUERIES": 32, "ROWS": 32, "WIDTH": 64, "DEPTH": 16, "num_warps": 8},
     "nearest_slots": {"ROWS": 64, "SLOTS": 128, "DEPTH": 16, "num_warps": 8},
     "nearest_both_ways": {"ROWS": 64, "SLOTS": 64, "DEPTH": 16, "num_warps": 8},
     "unpack_keys": {"KEYS": 1024, "num_warps": 4},
     "sum_for_queries": {"ROWS": 32, "WIDTH": 64, "num_warps": 4},
     "sum_for_points": {"PAIRS": 64, "WIDTH": 64, "num_warps": 4},
     "search_features": {"QUERIES": 8, "DEPTH": 16, "maxnreg": 255},
-    "search_space": {"QUERIES": 8, "FAN": 32},
+    "search_space": {"QUERIES": 8, "FAN": 32, "maxnreg": 255},
     "convolve_edges": {"ROWS": 32, "WIDTH": 64, "DEPTH": 32, "num_warps": 8},
-    "differentiate_edges": {"ROWS": 32, "WIDTH": 64, "DEPTH": 32, "num_warps": 8},
+    "differentiate_edges": {"ROWS": 32, "WIDTH": 64, "DEPTH": 16, "num_warps": 8, "maxnreg": 255},
     "multiply_graph": {"ROWS": 8, "UNROLL": 4, "num_warps": 8},
     "step_solver": {"ROWS": 8, "UNROLL": 4, "PROGRAMS": 1024, "num_warps": 8},
 }
 # Both searches come in two sizes, by the number of neighbours that a query keeps in registers.
 FEW_NEIGHBOURS, MANY_NEIGHBOURS = {"KEPT": 32, "num_warps": 2}, {"KEPT": 256, "num_warps": 8}
+# Edges that end at a point are gathered through one more table, which takes registers.
+INCOMING_EDGES = {"INCOMING": True, "ROWS": 16}
 _CHANNEL_COUNTS = ("dim", "hidden", "outputs")
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
 class Kernel:
@@ -58,8 +61,10 @@ class Kernel:
         self.tiles = {"num_stages": 2, "enable_fp_fusion": False} | TILES[self.name]
 
     def __call__(self, grid: tuple[int, ...], *arguments: Any, **variant: int) -> None:
+        if any(size > limit for size, limit in zip(grid, _LARGEST_GRID, strict=False)):
+            raise ValueError(f"the input is too large for the GPU kernel {self.name}: it needs a grid of {grid}")
         if all(grid):
-            self.function[grid](*arguments, **self.tiles, **variant)
+            self.function[grid](*arguments, **self.tiles | variant)
 
     def cover(self, axis: str, size: int) -> int:
         """Return how many tiles cover `size` along an axis."""

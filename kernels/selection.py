@@ -13,22 +13,24 @@ def _levels(size: int) -> int:
 
 
 @triton.jit
-def _order_runs(keys: tl.tensor, LEVEL: tl.constexpr, falling: tl.tensor) -> tl.tensor:
-    """Sort each bitonic run of 2**LEVEL keys: downward in the columns marked `falling`, else upward."""
+def _order_runs(keys: tl.tensor, level: tl.tensor, falling: tl.tensor) -> tl.tensor:
+    """Sort each bitonic run of 2**level keys: downward in the columns marked `falling`, else upward."""
     ROWS: tl.constexpr = keys.shape[0]
     SIZE: tl.constexpr = keys.shape[1]
-    for bit in tl.static_range(LEVEL - 1, -1, -1):
-        couples = tl.reshape(keys, [ROWS, SIZE >> (bit + 1), 2, 1 << bit])
-        # The sum may wrap, and the difference is the partner all the same.
-        partners = tl.reshape(tl.sum(couples, 2, keep_dims=True) - couples, [ROWS, SIZE])
-        wants_larger = ((tl.arange(0, SIZE) >> bit & 1) != 0) != falling
-        keys = tl.where((partners > keys) == wants_larger[None, :], partners, keys)
+    for bit in tl.static_range(_levels(SIZE) - 1, -1, -1):
+        if bit < level:
+            couples = tl.reshape(keys, [ROWS, SIZE >> (bit + 1), 2, 1 << bit])
+            # The sum may wrap, and the difference is the partner all the same.
+            partners = tl.reshape(tl.sum(couples, 2, keep_dims=True) - couples, [ROWS, SIZE])
+            wants_larger = ((tl.arange(0, SIZE) >> bit & 1) != 0) != falling
+            keys = tl.where((partners > keys) == wants_larger[None, :], partners, keys)
     return keys
 
 
 @triton.jit
 def sort(keys: tl.tensor, DESCENDING: tl.constexpr) -> tl.tensor:
-    for level in tl.static_range(1, _levels(keys.shape[1]) + 1):
+    # Unrolled, the network would take several times as long to compile.
+    for level in range(1, _levels(keys.shape[1]) + 1):
         keys = _order_runs(keys, level, (tl.arange(0, keys.shape[1]) >> level & 1) != DESCENDING)
     return keys
 
