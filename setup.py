@@ -31,7 +31,8 @@ INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-mavx2 -mfma -mavx512f -mavx512dq -mavx512vl"}
 CXX_FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -Wno-psabi"
-ARCHITECTURES = "7.5;8.0;9.0"
+ARCHITECTURES = "8.0;9.0"
+WITHOUT_CUDA = "FASTPROTO_CUDA=0 builds without nvcc; on a GPU, farthest point sampling then runs in plain PyTorch."
 
 
 def find_nvcc() -> str | None:
@@ -57,7 +58,10 @@ def architecture_flags() -> str:
 
 def cuda_libraries(nvcc: str) -> str:
     """Return the flags that link the CUDA runtime statically. nvcc may be a wrapper, so it is asked for its folder."""
-    plan = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True, check=True).stderr
+    asked = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True)
+    plan = asked.stderr
+    if asked.returncode:
+        raise SystemExit(f"{plan}{nvcc} does not run. {WITHOUT_CUDA}")
     top = re.findall(r"^#\$ TOP=(.*)$", plan, re.MULTILINE)
     folders = [shlex.quote(f"-L{folder}/{name}") for folder in top for name in ("lib64", "lib")]
     return " ".join(
@@ -108,7 +112,9 @@ class NinjaBuild(build_ext):
         with (folder / "build.ninja").open("w") as file:
             write_plan(ninja.Writer(file), folder, folder / "extension.so")
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
-        subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-f", folder / "build.ninja", *jobs], check=True)
+        if subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-f", folder / "build.ninja", *jobs]).returncode:
+            advice = f" If it comes from nvcc or from linking CUDA: {WITHOUT_CUDA}" if find_nvcc() else ""
+            raise SystemExit(f"fastproto's kernels did not build; the error is above.{advice}")
         # In the checkout's root the source folder shadows the installed package, so it gets the binary too.
         for target in (Path(self.get_ext_fullpath(extension.name)), ROOT / name):
             target.parent.mkdir(parents=True, exist_ok=True)
