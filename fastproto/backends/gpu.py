@@ -41,6 +41,10 @@ def status() -> list[Status]:
     return lines
 
 
+def _current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 def _device_fault() -> str | None:
     if torch.version.cuda is None:
         return "this build of PyTorch has no CUDA"
@@ -62,7 +66,7 @@ def _triton_fault() -> str | None:
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
             return f"Triton {version} is older than 3.6"
         # Only a launch shows that Triton has its C compiler, Python's headers, a writable cache and a recent driver.
-        _kernels("grouping").upload(torch.zeros(1, dtype=torch.int64, device="cpu"), torch.device("cuda"))
+        _kernels("grouping").upload(torch.zeros(1, dtype=torch.int64, device="cpu"), _current_device())
     except Exception as error:
         return f"Triton cannot run ({type(error).__name__}: {error})"
     return None
@@ -71,7 +75,7 @@ def _triton_fault() -> str | None:
 @cache
 def _cuda_fault() -> str | None:
     try:
-        _cuda().check_device(torch.cuda.current_device())
+        _cuda().check_device(_current_device().index)
     except RuntimeError as error:
         return f"the CUDA sampler cannot run ({error})"
     return None

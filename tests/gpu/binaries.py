@@ -1,8 +1,8 @@
-"""Compile every Triton kernel for one architecture with no GPU, and print what each binary needs, as JSON.
+"""Compile the Triton kernels of `workload.calls` for one architecture, with no GPU, and describe each binary.
 
-    python -m tests.gpu.binaries 90 [DIM ...]
+    python -m tests.gpu.binaries 90 [PART OF A KERNEL'S NAME]
 
-The launch wrappers run on meta tensors, which have no values: a read back to the host would raise.
+prints one line of JSON for each. `round` is the first of SIZES that needed it.
 """
 
 import json
@@ -11,14 +11,18 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastproto._kernels.launch import Kernel
 from fastproto.backends import gpu
+from tests.gpu.tracing import traced
 from tests.gpu.workload import calls
+
+# Points, classes and slots. After the first come those that Triton would tell apart if it could: one, multiples of 16.
+SIZES = ((300, 2, 20), (1, 1, 1), (20480, 16, 96), (7777, 33, 101))
+# Channel counts are specialised on as a multiple of 16 or not.
+DIMS = (192, 67)
 
 
 def describe(binary):
@@ -26,15 +30,14 @@ def describe(binary):
         file.write(binary.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.run(command, capture_output=True, text=True).stdout))
-    products = [line for line in binary.asm["ttir"].splitlines() if re.search(r"= tt\.dot ", line)]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    products = [line for line in binary.asm["ttir"].splitlines() if "= tt.dot " in line]
     return {
-        "kernel": binary.name,
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": binary.metadata.shared,
         "products": sorted({"float64" if "xf64>" in line else _precision(line) for line in products}),
-        "float_atomics": bool(re.search(r"\b(atom|red)\.\S*f(16|32|64)", binary.asm["ptx"])),
+        "float_atomics": bool(re.search(r"tt\.atomic_\w+ .*ptr<b?f\d", binary.asm["ttir"])),
     }
 
 
@@ -42,35 +45,27 @@ def _precision(line):
     return (re.findall(r"inputPrecision = (\w+)", line) or ["ieee"])[0]
 
 
-def main(architecture, *dims):
-    target = GPUTarget("cuda", architecture, 32)
+def main(architecture, wanted=""):
+    target = GPUTarget("cuda", int(architecture), 32)
     driver = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     driver.get_current_target = lambda: target
     triton.runtime.driver.set_active(driver)
-    binaries, launches = {}, {}
+    seen = set()
 
     def compile_only(kernel, grid, *arguments, **variant):
-        binary = kernel.function.warmup(*arguments, grid=grid, **kernel.tiles, **variant)
-        binaries[binary.hash] = binary
-        launches[name].append(binary.name)
+        if wanted in kernel.name:
+            binary = kernel.function.warmup(*arguments, grid=grid, **kernel.tiles | variant)
+            if binary.hash not in seen:
+                seen.add(binary.hash)
+                print(json.dumps({"kernel": kernel.name, **variant, **place, **describe(binary)}), flush=True)
 
-    no_cuda = SimpleNamespace(sample_space=lambda *_: None, sample_features=lambda *_: None)
-    report = {"launches": [], "compiled": []}
-    with (
-        patch.object(Kernel, "__call__", compile_only),
-        patch.multiple(gpu, _cuda=lambda: no_cuda, _device_and_stream=lambda _: (0, 0)),
-    ):
-        # After the first, sizes that Triton would tell apart if it could: one, multiples of 16, and others.
-        for sizes in ((300, 2, 20), (1, 1, 1), (20480, 16, 96), (7777, 33, 101)):
-            launches = {}
-            for dim in dims:
-                for name, (kernel, arguments) in calls("meta", sizes[0], dim, *sizes[1:]).items():
-                    launches[name] = []
+    for index, (points, classes, slots) in enumerate(SIZES):
+        for dim in DIMS:
+            place = {"round": index, "dim": dim}
+            for kernel, arguments in calls("meta", points, dim, classes, slots).values():
+                with traced(compile_only):
                     getattr(gpu, kernel)(*arguments)
-            report["launches"].append({name: len(names) for name, names in launches.items()})
-            report["compiled"].append(len(binaries))
-    print(json.dumps(report | {"binaries": [describe(binary) for binary in binaries.values()]}, indent=1))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

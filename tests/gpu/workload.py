@@ -1,17 +1,20 @@
-"""One call of every GPU kernel in each of its variants, at a chosen size."""
+"""One call of every GPU kernel in each of its variants, at a chosen size.
+
+An entry here puts a new kernel under the checks of its binaries, of its launches, and of streams and graphs on a GPU.
+"""
 
 import torch
 
 
 def calls(device, points=300, dim=32, classes=2, slots=20):
-    """Return {name: (kernel, arguments)}. The values are valid input, and no device is read to make them."""
-    generator = torch.Generator().manual_seed(points)
+    """Return {name: (kernel, arguments)}. The values are valid input."""
+    source = {"device": "meta"} if device == "meta" else {"generator": torch.Generator().manual_seed(points)}
 
     def floats(*shape):
-        return torch.randn(shape, generator=generator).to(device)
+        return torch.randn(shape, **source).to(device)
 
     def integers(limit, *shape):
-        return torch.randint(-1, limit, shape, generator=generator).to(device)
+        return torch.randint(-1, limit, shape, **source).to(device)
 
     features, space, labels = floats(points, dim), floats(points, 3), integers(classes, points)
     prototypes, mean, per_slot = floats(classes, slots, dim), floats(classes, dim), floats(classes, slots)
