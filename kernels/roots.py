@@ -21,8 +21,8 @@ _TOLERANCE = tl.constexpr(1e-3)
 _LARGEST_GAIN = 1.72
 # Eigenvalues below this fraction of the trace are lost in float64 rounding.
 _RESOLUTION = 1e-16
-# A smaller ridge does not cover the negative eigenvalues that float32 rounding gives a singular covariance.
-_COVERING_RIDGE = 1e-4
+# Float32 gives a singular covariance eigenvalues this far below zero, over its trace. The ridge may not cover them.
+_NOISE = 2.0**-23
 # As in the reference: eigenvalues down to this fraction of the trace below zero are taken for such rounding.
 _ROUNDING = 1e-5
 
@@ -34,7 +34,7 @@ def matrix_roots(matrices: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
     scales = matrices.new_empty(batch, dtype=torch.float64)
     _start_roots(_grid(_start_roots, batch, dim), matrices, pairs, scales, dim, ridge)
     floor = _floor(ridge, dim)
-    if 0 < ridge < _COVERING_RIDGE:
+    if ridge and floor < _NOISE:
         pairs[:, 0] += _lift(pairs[:, 0], floor)
     pairs, factors = _iterate(pairs, math.sqrt(floor), sylvester=False)
     _finish_roots(_grid(_finish_roots, batch, dim), pairs, factors, scales, root, inverse_root, dim)

@@ -80,6 +80,13 @@ def test_roots_are_right_or_nan(ridge, lowest):
         assert error(actual[given], values[given].pow(power).diag_embed()) < 1e-5
 
 
+@pytest.mark.parametrize("dim", [400, 2048])
+def test_a_class_of_two_points_has_finite_roots_at_any_width(full_size, dim):
+    """The default ridge shifts eigenvalues by less as the width grows, and the covariance's rounding does not."""
+    covariance = ops.class_moments(torch.randn(2, dim), torch.zeros(2, dtype=torch.int64), 1).covariance
+    assert error(ops.matrix_roots(covariance).root, ops.matrix_roots(covariance.double()).root) < 2e-3
+
+
 def test_a_view_off_the_alignment_gives_the_same_result():
     points, prototypes = torch.randn(21, 3)[1:], torch.randn(1, 4, 3)
     assert torch.equal(ops.min_distance(points, prototypes)[0], ops.min_distance(points.clone(), prototypes)[0])
