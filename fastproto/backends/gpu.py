@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastproto import reference
 from fastproto.backends import BackendError, Status
 from fastproto.backends.native import extension
 
@@ -32,12 +33,13 @@ def missing(kernel: str) -> str | None:
 
 
 def status() -> list[Status]:
+    lacking = ", ".join(kernel for kernel in reference.__all__ if kernel not in globals())
     lines = []
     for name, fault, ops in (
-        ("gpu (Triton)", _triton_fault(), "every op but sampling"),
+        ("gpu (Triton)", _triton_fault(), "every op but sampling" + (lacking and f" and, in plain PyTorch, {lacking}")),
         ("gpu (CUDA)", missing(_SAMPLER), "farthest point sampling"),
     ):
-        lines.append(Status(name, fault is None, fault or f"{ops}, on {torch.cuda.get_device_name()}"))
+        lines.append(Status(name, fault is None, fault or f"{torch.cuda.get_device_name()}: {ops}"))
     return lines
 
 
