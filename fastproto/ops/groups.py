@@ -27,6 +27,8 @@ def _cloud_groups(features: Tensor, labels: Tensor, offsets: Tensor, classes: in
     bounds = check_offsets("offsets", offsets, len(labels))
     check_range("labels", labels, classes)
     groups = labels.clone()
-    for cloud in range(1, len(bounds) - 1):
-        groups[bounds[cloud] : bounds[cloud + 1]] += cloud * classes
-    return torch.where(labels < 0, labels, groups) if len(bounds) > 2 else groups
+    if len(bounds) <= 2:
+        return groups
+    # On a GPU this is one launch for dozens of clouds, with the offsets by value, as a CUDA graph needs them.
+    torch._foreach_add_(groups.tensor_split(bounds[1:-1]), [cloud * classes for cloud in range(len(bounds) - 1)])
+    return torch.where(labels < 0, labels, groups)

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from fastproto import ops
 from fastproto.backends import gpu
-from fastproto.warm import WARM, warm_loss
+from fastproto.warm import WARM, episode_distances, warm_loss
 from tests.gpu.tracing import traced
 from tests.gpu.workload import calls
 
@@ -40,18 +40,17 @@ def test_the_head_makes_few_launches_and_the_same_for_any_episode(training, ours
     assert others[0].torch_ops == first.torch_ops
 
 
-def test_many_episodes_take_the_launches_of_one():
+def test_many_episodes_take_the_launches_of_two():
     def trace_episodes(episodes):
+        offsets = torch.arange(episodes + 1) * 2048
         with torch.device("meta"):
-            features, queries = torch.empty(episodes * 2048, 192), torch.empty(episodes * 2, 100, 192)
-            groups = torch.empty(len(features), dtype=torch.int64)
-        with traced() as trace:
-            mean, covariance, _ = ops.class_moments(features, groups, len(queries))
-            attended = ops.whitened_attention(queries, features, groups, mean, ops.matrix_roots(covariance)[1])
-            ops.two_way_distance(features, groups, attended)
+            warm, labels = WARM(), torch.empty(episodes * 2048, dtype=torch.int64)
+            features = torch.empty(len(labels), 192)
+        with traced() as trace, torch.no_grad():
+            episode_distances(warm.per_cloud(features, labels, offsets=offsets), features, offsets)
         return trace.launches, trace.torch_ops
 
-    assert trace_episodes(64) == trace_episodes(1)
+    assert trace_episodes(64) == trace_episodes(2)
 
 
 @pytest.mark.parametrize("name", calls("meta"))
