@@ -109,9 +109,8 @@ class WARM(nn.Module):
 def episode_distances(prototypes: Tensor, features: Tensor, offsets: Tensor) -> Tensor:
     """Return distances (points, classes) from each query cloud to its own prototypes (clouds, classes, tokens, dim)."""
     if prototypes.ndim != 4 or len(prototypes) != len(offsets) - 1:
-        raise ValueError(
-            f"prototypes must have shape ({len(offsets) - 1} clouds, classes, tokens, dim), not {tuple(prototypes.shape)}"
-        )
+        wanted = f"({len(offsets) - 1} clouds, classes, tokens, dim)"
+        raise ValueError(f"prototypes must have shape {wanted}, not {tuple(prototypes.shape)}")
     clouds = ops.cloud_groups(features, features.new_zeros(len(features), dtype=torch.int64), 1, offsets)
     return torch.stack([ops.two_way_distance(features, clouds, own).to_prototype for own in prototypes.unbind(1)], 1)
 

@@ -10,9 +10,11 @@ void class_moments(const float* features, const int64_t* labels, float* mean, fl
                    int64_t points, int64_t dim, int64_t classes);
 void class_affine(const float* features, const int64_t* labels, const float* mean, const float* matrices,
                   const float* shifts, float* result, int64_t points, int64_t dim, int64_t classes);
-// Returns how many matrices it declined. Those are flagged, and their roots are left unwritten.
+// These two return how many matrices they declined. Those are flagged, and their results are left unwritten.
 int64_t matrix_roots(const float* matrices, float* roots, float* inverse_roots, bool* declined, int64_t batch,
                      int64_t dim, double ridge);
+int64_t solve_sylvester(const float* roots, const float* right_sides, float* solutions, bool* declined, int64_t batch,
+                        int64_t dim);
 void class_attention(const float* queries, const float* features, const int64_t* labels, const float* mean,
                      float* attended, float* log_sums, int64_t points, int64_t classes, int64_t tokens, int64_t dim);
 void class_attention_backward(const float* queries, const float* features, const int64_t* labels, const float* mean,
@@ -65,7 +67,8 @@ void neighbour_max_backward(const float* grad, const int64_t* winners, float* gr
   X(farthest_point_sample)                                                                                    \
   X(class_moments)                                                                                            \
   X(class_affine)                                                                                             \
-  X(matrix_roots) X(class_attention) X(class_attention_backward) X(min_distance) X(two_way_distance)          \
+  X(matrix_roots)                                                                                             \
+  X(solve_sylvester) X(class_attention) X(class_attention_backward) X(min_distance) X(two_way_distance)       \
       X(pair_differences) X(knn) X(edge_conv) X(edge_conv_backward) X(propagate_labels) X(ball_query)         \
           X(kernel_point_sums) X(kernel_point_sums_backward) X(window_attention) X(window_attention_backward) \
               X(neighbour_max) X(neighbour_max_backward)

@@ -14,9 +14,6 @@ from fastproto.reference.propagation import DEGREE_FLOOR
 _INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
 _MOST_ROWS = 2**31 - 2**12
 
-# LAPACK is the kernel here: only a gradient through the covariance needs it.
-solve_sylvester = reference.solve_sylvester
-
 
 def instruction_sets() -> list[str]:
     """Return the builds of the kernels that this CPU can run, fastest first."""
@@ -79,6 +76,13 @@ def matrix_roots(matrices: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
         # These are singular or indefinite even with the ridge, and only their eigenvalues tell which.
         root[declined], inverse_root[declined] = reference.matrix_roots(matrices[declined], ridge)
     return root, inverse_root
+
+
+def solve_sylvester(roots: Tensor, right_sides: Tensor, ridge: float) -> Tensor:
+    solutions, declined = roots.new_empty(roots.shape), roots.new_empty(len(roots), dtype=torch.bool)
+    if _call("solve_sylvester", roots, right_sides, solutions, declined, *roots.shape[:2]):
+        solutions[declined] = reference.solve_sylvester(roots[declined], right_sides[declined], ridge)
+    return solutions
 
 
 def class_attention(queries: Tensor, features: Tensor, labels: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:

@@ -171,8 +171,6 @@ def test_float64_passes_gradcheck(name):
 def test_results_do_not_depend_on_the_number_of_threads(name):
     call, threads = Call(name, points=3000, dim=100), torch.get_num_threads()
     for op, arguments in registered_calls(call):
-        if op.name() == "fastproto::solve_sylvester":  # LAPACK makes no such promise.
-            continue
         with torch.no_grad():
             expected = op(*arguments)
             torch.set_num_threads(1 if threads > 1 else 3)

@@ -77,3 +77,11 @@ def test_wide_roots_are_more_accurate_than_float32_eigh(full_size, points, dim):
     )
     for actual, rival, expected in results:
         assert error(actual, expected) < min(error(rival, expected), 2e-3)
+
+
+@pytest.mark.parametrize(("points", "dim"), [(50, 192), (2000, 192), (100, 65)])
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+def test_the_gradient_of_ill_conditioned_roots_is_accurate(full_size, points, dim, scale):
+    matrices = scale * covariance_of(points, dim)
+    actual, expected = (with_gradients(ops.matrix_roots, batch)[2] for batch in (matrices, matrices.double()))
+    assert error(actual, expected) < 2e-3
