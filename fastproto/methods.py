@@ -9,10 +9,12 @@ from fastproto.mpti import AttMPTI
 from fastproto.prototypes import check_choice
 from fastproto.qge import QGE, DistanceQGE
 from fastproto.warm import WarmMethod
+from fastproto.warm_plus import WarmPlus
 
 _PARTS: dict[str, tuple[type[Method], type[QGE] | None]] = {
     "warm": (WarmMethod, None),
     "warm-qge": (WarmMethod, DistanceQGE),
+    "warm-plus": (WarmPlus, None),
     "fps": (FarthestPoints, None),
     "protonet": (ProtoNet, None),
     "protonet-qge": (ProtoNet, QGE),

@@ -13,6 +13,7 @@ HIDDEN = 64
 GAIN = 30.0  # the classifier's weights are stored this much smaller than they act, to learn within WARM's short recipe
 SHARPNESS = 20.0  # logits per unit of contrast between two distances
 LEAST_OVERLAP = 0.01  # bounds what the base classifier can hold against a point
+PRIOR = 0.01  # the weight of the support in a refined prototype, as a share of the query's points
 BIAS = 0.7  # gives back what calibration, never positive, takes from a typical point of the class
 
 
@@ -58,16 +59,19 @@ class WarmPlus(Method):
             calibration = torch.where(ways, 2 * (overlap + LEAST_OVERLAP).log(), 0)
             first = contrast(query, prototypes) + calibration
             # The query's surest points of each class make a second prototype, free of the support's own look.
-            sureness = 2 * first.masked_fill(~present, -1e4).log_softmax(1)
-            second = contrast(query, (sureness.T.softmax(1) @ query)[:, None])
+            # The support's centre counts as a few such points, so a class that the query lacks stays where it was.
+            sureness, prior = first.masked_fill(~present, -torch.inf).softmax(1).square(), PRIOR * len(query)
+            centres = (sureness.T @ query + prior * prototypes.mean(1)) / (sureness.sum(0)[:, None] + prior)
+            second = contrast(query, centres[:, None])
         return torch.where(present, first / 2 + second + calibration + BIAS * ways, -torch.inf)
 
     def loss(self, prototypes: Tensor, support: Clouds, query: Clouds) -> Tensor:
         if (base_labels := support.base_labels) is None:
             raise ValueError("warm-plus learns the base classes too: give the support's base_labels")
         support, query = (clouds._replace(features=compress(clouds.features)) for clouds in (support, query))
-        with full_precision(support.features):
-            base_loss = cross_entropy(self._base_logits(support.features), base_labels)
+        known = torch.where(base_labels[:, None] >= 0, support.features, 0)
+        with full_precision(known):
+            base_loss = cross_entropy(self._base_logits(known), base_labels)
         return self.warm.loss(prototypes, support, query) + base_loss
 
     def _base_logits(self, features: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def random_episode(ways=2, shots=2, points=40, dim=6, seed=0, dtype=torch.float6
             labels.append(torch.tensor(choices)[torch.randint(len(choices), (points + cloud,), generator=generator)])
         offsets, labels = torch.tensor([0, *map(len, labels)]).cumsum(0), torch.cat(labels)
         noise = 0.5 * torch.randn(len(labels), dim, generator=generator, dtype=dtype)
-        return Clouds((centres[labels] + noise).requires_grad_(), labels, offsets, ways)
+        return Clouds((centres[labels] + noise).requires_grad_(), labels, offsets, ways, base_labels=labels)
 
     return clouds(shots, all_ways=False), clouds(1, all_ways=True)
 

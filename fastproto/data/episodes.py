@@ -1,6 +1,7 @@
 """Seeded few-shot episodes and pre-training clouds. Each is a pure function of the seed and its number."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -51,7 +52,6 @@ class Sampler:
         self.fixed = fixed and protocol != "classic" and not augment
         self._eligible = [blocks.eligible(index) for index in range(len(blocks.dataset.class_names))]
         self._fixed_cloud = functools.lru_cache(CACHED_POINTS // self.protocol.points)(self._seeded_cloud)
-        self._identity = object()  # keeps this sampler's keys apart from those of any other
 
     def settings(self) -> dict[str, Any]:
         name, points, *_ = self.protocol
@@ -107,7 +107,7 @@ class Sampler:
 
     def _seeded_cloud(self, index: int) -> Cloud:
         cloud, _ = self.protocol.sample(self.blocks[index], generator(self.seed, Stream.BLOCK, index))
-        return cloud._replace(key=(self._identity, index))
+        return cloud._replace(key=hashlib.sha256(cloud.points.data).digest())
 
     def _shortage(self, classes: Sequence[int]) -> ValueError:
         names = self.blocks.dataset.class_names

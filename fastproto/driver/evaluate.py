@@ -15,6 +15,7 @@ from fastproto.data.loading import ahead
 from fastproto.data.saved import SavedEpisodes
 from fastproto.driver import distributed
 from fastproto.driver.checkpoints import read_weights
+from fastproto.driver.features import FeatureCache
 from fastproto.driver.files import atomic_write, require_writable
 from fastproto.driver.metric import Tally
 from fastproto.driver.models import (
@@ -34,6 +35,8 @@ class Evaluation(NamedTuple):
     report: dict[str, Any]  # what --json holds
     predictions: dict[str, np.ndarray]  # by episode: 0 for background and n for way n; see `run_episodes`
     episodes: Episodes
+    tally: Tally
+    model: FewShot
 
 
 def evaluate(
@@ -51,6 +54,7 @@ def evaluate(
     precision: str | None = None,
     workers: int | None = None,
     cache_gb: float = EVALUATION_CACHE_GB,
+    cache: FeatureCache | None = None,
     json_file: Path | None = None,
     predictions_file: Path | None = None,
     **sampling: Any,
@@ -67,7 +71,8 @@ def evaluate(
     outputs = [path for path in (json_file, predictions_file) if path]
     distributed.from_main(lambda: _require_outputs(outputs, weights.path))
     benchmark, fold, seen = weights.benchmark(dataset, fold, data)
-    model = load_model(weights, method, options, features, dataset=benchmark.name, cache_gb=cache_gb).to(target)
+    cache = cache or FeatureCache(cache_gb)
+    model = load_model(weights, method, options, features, dataset=benchmark.name, cache=cache).to(target)
     model.precision = choose_precision(precision, target, learning=False)
     report = model.settings | {"precision": model.precision, "dataset": benchmark.name}
 
@@ -107,7 +112,7 @@ def evaluate(
     if predictions_file and distributed.is_main():
         with atomic_write(predictions_file) as file:
             np.savez_compressed(file, allow_pickle=False, **predictions)
-    return Evaluation(report, predictions, tests)
+    return Evaluation(report, predictions, tests, tally, model)
 
 
 def _require_outputs(outputs: list[Path], source: Path) -> None:

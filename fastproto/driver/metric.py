@@ -40,22 +40,43 @@ class Tally:
         self._counts.setdefault(frozenset(classes), []).append(counts)
 
     def scores(self) -> tuple[Score, dict[int, Score]]:
-        """Return the mean IoU and each class's.
+        """Return the mean IoU and each class's."""
+        *each, mean = _scores(*self._resampled())
+        return mean, dict(zip(self.classes, each, strict=True))
+
+    def gain_over(self, other: "Tally") -> Score:
+        """Return the difference in mean IoU from another method's tally of the same episodes, resampled in pairs."""
+        sizes = [[(group, len(counts)) for group, counts in tally._counts.items()] for tally in (self, other)]
+        if sizes[0] != sizes[1]:
+            raise ValueError("a paired difference needs two tallies of the same episodes")
+        (values, resamples), (their_values, theirs) = self._resampled(), other._resampled()
+        return _scores(values - their_values, None if resamples is None else resamples - theirs)[-1]
+
+    def episodes(self) -> list[tuple[list[int], list[list[int]]]]:
+        """Return the arguments of every `record`, as JSON values."""
+        return [(sorted(group), counts.tolist()) for group, each in self._counts.items() for counts in each]
+
+    def _resampled(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the IoUs and their resamples, which are drawn alike for all tallies of the same episodes.
 
         The protocol fixes the number of episodes of each combination of classes, so each is resampled on its own.
         """
         groups = [np.stack(counts) for counts in self._counts.values()]  # (episodes, 2, classes)
-        values = _ious(np.concatenate(groups).sum(axis=0)).tolist()
-        intervals: list[tuple[float, float] | None] = [None] * len(values)
-        if min(map(len, groups)) > 1:
-            rng = generator(0, Stream.BOOTSTRAP)
-            totals = np.zeros((RESAMPLES, 2, len(self.classes)))
-            for counts in groups:
-                repeats = rng.multinomial(len(counts), np.full(len(counts), 1 / len(counts)), RESAMPLES)
-                totals += np.tensordot(repeats, counts, 1)
-            intervals = [*map(tuple, np.percentile(_ious(totals), [2.5, 97.5], axis=0).T.tolist())]
-        *each, mean = map(Score, values, intervals)
-        return mean, dict(zip(self.classes, each, strict=True))
+        values = _ious(np.concatenate(groups).sum(axis=0))
+        if min(map(len, groups)) == 1:
+            return values, None
+        rng, totals = generator(0, Stream.BOOTSTRAP), np.zeros((RESAMPLES, 2, len(self.classes)))
+        for counts in groups:
+            repeats = rng.multinomial(len(counts), np.full(len(counts), 1 / len(counts)), RESAMPLES)
+            totals += np.tensordot(repeats, counts, 1)
+        return values, _ious(totals)
+
+
+def _scores(values: np.ndarray, resamples: np.ndarray | None) -> list[Score]:
+    if resamples is None:
+        return [Score(value, None) for value in values.tolist()]
+    intervals = np.percentile(resamples, [2.5, 97.5], axis=0).T.tolist()
+    return [Score(value, (low, high)) for value, (low, high) in zip(values.tolist(), intervals, strict=True)]
 
 
 def _ious(counts: np.ndarray) -> np.ndarray:

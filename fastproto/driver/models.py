@@ -1,8 +1,7 @@
 """An encoder joined to a method, and to the pre-training head: clouds in, a loss or labels out."""
 
 import os
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from fastproto.data.episodes import Episode
 from fastproto.data.protocols import Cloud
 from fastproto.driver.checkpoints import State, Weights
+from fastproto.driver.features import Encoded, FeatureCache
 from fastproto.driver.recipes import EVALUATION_CACHE_GB, PRECISIONS
 from fastproto.encoders.dgcnn import DGCNN, DGCNNSegmenter
 from fastproto.encoders.stratified import StratifiedSegmenter, StratifiedTransformer, interpolate
@@ -27,18 +27,6 @@ NUMERICAL_ERRORS = (ConvergenceError, FloatingPointError)
 
 class EpisodeError(RuntimeError):
     """An episode or batch gave no usable result."""
-
-
-class Encoded(NamedTuple):
-    """What an encoder makes of some clouds."""
-
-    features: Tensor  # (points, dim)
-    rows: Tensor | None  # of the joined clouds, when only some of their points have features
-    offsets: Tensor  # of the features, on the CPU
-
-    def of_rows(self, values: Tensor) -> Tensor:
-        """Return, of one value for every point of the clouds, those of the points that have features."""
-        return values if self.rows is None else values[self.rows]
 
 
 class Kind(NamedTuple):
@@ -144,14 +132,13 @@ class Pretraining(Model):
 
 
 class FewShot(Model):
-    """A frozen encoder stays in evaluation mode, and the features of the latest keyed clouds are kept."""
+    """A frozen encoder stays in evaluation mode, and the features of keyed clouds are cached."""
 
-    def __init__(self, encoder: Any, method: Method, *, frozen: bool, cache_gb: float) -> None:
+    def __init__(self, encoder: Any, method: Method, *, frozen: bool, cache: FeatureCache) -> None:
         super().__init__(next(name for name, kind in ENCODERS.items() if type(encoder) is kind.encoder))
         self.encoder, self.method, self.frozen = encoder.requires_grad_(not frozen), method, frozen
         self.settings: dict[str, Any] = {}  # the names and options that it was built from
-        self.cache: OrderedDict[Hashable, Encoded] = OrderedDict()
-        self._free_bytes = cache_gb * 1e9
+        self.cache, self.encoder_identity = cache, object()  # equal for encoders that give equal features
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -180,7 +167,10 @@ class FewShot(Model):
         """Return the clouds as a method takes them."""
         encoded = self.encode(clouds)
         labels = encoded.of_rows(self._joined([cloud.labels for cloud in clouds]))
-        return Clouds(encoded.features, labels, encoded.offsets, ways)
+        base_labels = None
+        if clouds[0].base_labels is not None:
+            base_labels = encoded.of_rows(self._joined([cloud.base_labels for cloud in clouds]))
+        return Clouds(encoded.features, labels, encoded.offsets, ways, base_labels)
 
     def encode(self, clouds: list[Cloud]) -> Encoded:
         if not self.frozen:
@@ -204,16 +194,10 @@ class FewShot(Model):
         )
 
     def _cached(self, cloud: Cloud) -> Encoded:
-        if cloud.key in self.cache:
-            self.cache.move_to_end(cloud.key)
-            return self.cache[cloud.key]
-        encoded = self._run_encoder([cloud])
-        if cloud.key is not None:
-            self.cache[cloud.key] = encoded
-            self._free_bytes -= encoded.features.nbytes
-            while self._free_bytes < 0 and self.cache:
-                self._free_bytes += self.cache.popitem(last=False)[1].features.nbytes
-        return encoded
+        if cloud.key is None:
+            return self._run_encoder([cloud])
+        key = (self.encoder_identity, self.precision, next(self.parameters()).device, cloud.key)
+        return self.cache.get(key, lambda: self._run_encoder([cloud]))
 
 
 def build_model(
@@ -224,12 +208,13 @@ def build_model(
     *,
     dataset: str | None,
     frozen: bool,
-    cache_gb: float,
+    cache: FeatureCache,
 ) -> FewShot:
     """Return an untrained method on the weights' encoder."""
     options = method_options(method, dataset, options)
     encoder, features = load_encoder(weights, features, learning=not frozen)
-    model = FewShot(encoder, build_method(method, encoder.dim, **options), frozen=frozen, cache_gb=cache_gb)
+    model = FewShot(encoder, build_method(method, encoder.dim, **options), frozen=frozen, cache=cache)
+    model.encoder_identity = (weights.digest(), features)
     model.settings = {"method": method, "options": options, "encoder": weights.kind, "features": features}
     return model
 
@@ -241,7 +226,7 @@ def load_model(
     features: str | None = None,
     *,
     dataset: str | None = None,
-    cache_gb: float = EVALUATION_CACHE_GB,
+    cache: FeatureCache | None = None,
 ) -> FewShot:
     """Return, ready to predict, the file's own method, or the named one without weights on the file's encoder."""
     state = None
@@ -251,7 +236,8 @@ def load_model(
         if features not in (None, weights.features):
             raise ValueError(f"{weights.path} was trained on {weights.features} features, not {features}")
         method, state, options = weights.method, weights.method_state, {**weights.options, **options}
-    model = build_model(weights, method, options, features, dataset=dataset, frozen=True, cache_gb=cache_gb)
+    cache = cache or FeatureCache(EVALUATION_CACHE_GB)
+    model = build_model(weights, method, options, features, dataset=dataset, frozen=True, cache=cache)
     if state is not None:
         load_state(model.method, state, weights.path)
     elif model.method.state_dict():

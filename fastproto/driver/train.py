@@ -10,6 +10,7 @@ from fastproto.data.episodes import PretrainingClouds, Sampler, TrainingEpisodes
 from fastproto.data.protocols import Protocol
 from fastproto.driver import distributed
 from fastproto.driver.checkpoints import read_weights
+from fastproto.driver.features import FeatureCache
 from fastproto.driver.loop import fit, seed_torch
 from fastproto.driver.models import Pretraining, build_model, choose_precision, choose_workers
 from fastproto.driver.recipes import (
@@ -21,6 +22,7 @@ from fastproto.driver.recipes import (
     published_recipe,
 )
 from fastproto.driver.runs import require_run_folder
+from fastproto.methods import default_options
 
 
 def pretrain(
@@ -81,6 +83,7 @@ def train(
     precision: str | None = None,
     workers: int | None = None,
     cache_gb: float = TRAINING_CACHE_GB,
+    cache: FeatureCache | None = None,
     resume: bool = False,
     **changes: Any,
 ) -> None:
@@ -94,8 +97,10 @@ def train(
     base_classes = benchmark.names(benchmark.base_classes(fold))
 
     seed_torch(seed)
-    frozen = not plan.train_encoder
-    model = build_model(weights, method, options, features, dataset=benchmark.name, frozen=frozen, cache_gb=cache_gb)
+    frozen, cache = not plan.train_encoder, cache or FeatureCache(cache_gb)
+    if "base_classes" in default_options(method):
+        options = {**options, "base_classes": len(base_classes)}
+    model = build_model(weights, method, options, features, dataset=benchmark.name, frozen=frozen, cache=cache)
     model.to(target).precision = choose_precision(precision, target, learning=not frozen)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"{method} has nothing to learn on a frozen encoder; use `evaluate --method {method}`")

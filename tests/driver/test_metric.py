@@ -24,3 +24,17 @@ def test_interval_has_the_width_of_the_binomial_one():
     assert each[1] == (100, (100, 100))
     assert mean.interval == pytest.approx((75 - 2.45, 75 + 2.45), abs=0.25)
     assert tally.scores() == (mean, each)
+
+
+def test_a_paired_interval_cancels_what_two_methods_share():
+    rng, truth = np.random.default_rng(0), np.ones(100, dtype=int)
+    worse, better, fewer = Tally([0]), Tally([0]), Tally([0])
+    for found in rng.integers(90, size=50):
+        worse.add([0], np.arange(100) < found, truth)
+        better.add([0], np.arange(100) < found + 3, truth)
+    assert np.ptp(worse.scores()[0].interval) > 10
+    gain, interval = better.gain_over(worse)
+    assert (gain, *interval) == pytest.approx((3, 3, 3))
+    fewer.add([0], truth, truth)
+    with pytest.raises(ValueError, match="same episodes"):
+        fewer.gain_over(worse)
