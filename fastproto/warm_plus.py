@@ -23,6 +23,11 @@ def compress(features: Tensor) -> Tensor:
     return features * (features.abs() + 1e-6).rsqrt_()
 
 
+def _compressed(clouds: Clouds) -> Clouds:
+    """Ignored points are zeroed, as they may hold anything."""
+    return clouds._replace(features=compress(torch.where(clouds.labels[:, None] >= 0, clouds.features, 0)))
+
+
 def contrast(query: Tensor, prototypes: Tensor) -> Tensor:
     """Return logits (points, classes) for how much nearer each class is than the background, whatever the scale."""
     distances = ops.min_distance(query, prototypes).distances
@@ -46,7 +51,7 @@ class WarmPlus(Method):
             parameter.data /= GAIN
 
     def prototypes(self, support: Clouds) -> Tensor:
-        return self.warm.prototypes(support._replace(features=compress(support.features)))
+        return self.warm.prototypes(_compressed(support))
 
     def logits(self, prototypes: Tensor, query: Tensor) -> Tensor:
         query, present = compress(query), occupied(prototypes).any(1)
@@ -68,10 +73,10 @@ class WarmPlus(Method):
     def loss(self, prototypes: Tensor, support: Clouds, query: Clouds) -> Tensor:
         if (base_labels := support.base_labels) is None:
             raise ValueError("warm-plus learns the base classes too: give the support's base_labels")
-        support, query = (clouds._replace(features=compress(clouds.features)) for clouds in (support, query))
-        known = torch.where(base_labels[:, None] >= 0, support.features, 0)
-        with full_precision(known):
-            base_loss = cross_entropy(self._base_logits(known), base_labels)
+        support, query = _compressed(support), _compressed(query)
+        with full_precision(support.features):
+            base_logits = self._base_logits(support.features)
+        base_loss = cross_entropy(base_logits, base_labels.masked_fill(support.labels < 0, -1))
         return self.warm.loss(prototypes, support, query) + base_loss
 
     def _base_logits(self, features: Tensor) -> Tensor:
