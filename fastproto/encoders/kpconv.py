@@ -31,7 +31,9 @@ class KPConv(nn.Module):
         self.register_buffer("K_points", kernel_points(reach))
         self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(KERNELS, inputs, outputs)))
 
-    def forward(self, features: Tensor, xyz: Tensor, offsets: Tensor, neighbours: Tensor | None = None) -> Tensor:
+    def forward(
+        self, features: Tensor, xyz: Tensor, offsets: Tensor | None = None, neighbours: Tensor | None = None
+    ) -> Tensor:
         if neighbours is None:
             neighbours = ops.ball_query(xyz, NEIGHBOURS, 2.5 * self.reach, offsets=offsets)
         sums = ops.kernel_point_sums(features, xyz, neighbours, self.K_points, self.reach)

@@ -16,7 +16,16 @@ from fastproto.encoders.layers import SLOPE
 from fastproto.encoders.stratified_levels import Level, interpolate, partitions, sample_levels
 from fastproto.ops.arguments import as_float, as_offsets, check_offsets
 
-__all__ = ["FEATURES", "Backbone", "Sampled", "StratifiedSegmenter", "StratifiedTransformer", "interpolate"]
+__all__ = [
+    "FEATURES",
+    "Backbone",
+    "Sampled",
+    "StratifiedSegmenter",
+    "StratifiedTransformer",
+    "base_classifier",
+    "carry",
+    "interpolate",
+]
 
 FEATURES = ("coarse", "upsampled", "joined")
 CHANNELS, HEAD, BINS, POOLED = 6, 16, 64, 16
@@ -183,6 +192,10 @@ class StratifiedTransformer(nn.Module):
         `neighbours` (points, k) replaces the stem's ball query, whose choice follows the order of the points.
         """
         fine, coarse = self.backbone(points, offsets, neighbours)
+        return self.select(fine, coarse, points)
+
+    def select(self, fine: Sampled, coarse: Sampled, points: Tensor) -> Sampled:
+        """Return the chosen features, given the backbone's two results."""
         if self.features == "coarse":
             return coarse
         upsampled = carry(coarse, fine, points)
@@ -191,16 +204,19 @@ class StratifiedTransformer(nn.Module):
         )
 
 
+def base_classifier(classes: int) -> nn.Sequential:
+    """Return the pre-training head, which reads the last stage."""
+    width = WIDTHS[2]
+    return nn.Sequential(_linear(width, width), nn.BatchNorm1d(width), nn.ReLU(), _linear(width, classes))
+
+
 class StratifiedSegmenter(nn.Module):
     """The backbone under its pre-training head. `classes` counts the background."""
 
     def __init__(self, classes: int, *, coupled: bool = False) -> None:
         super().__init__()
-        width = WIDTHS[2]
         self.backbone = Backbone(coupled)
-        self.classifier = nn.Sequential(
-            _linear(width, width), nn.BatchNorm1d(width), nn.ReLU(), _linear(width, classes)
-        )
+        self.classifier = base_classifier(classes)
 
     def forward(self, points: Tensor, offsets: Tensor | None = None) -> Sampled:
         """Return logits (kept, classes) on a sixteenth of the points."""
