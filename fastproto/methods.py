@@ -1,9 +1,11 @@
 """The few-shot methods by name, with their options as JSON values."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from fastproto.baselines import FarthestPoints, ProtoNet
+from fastproto.coseg import COSeg
 from fastproto.method import Method
 from fastproto.mpti import AttMPTI
 from fastproto.prototypes import check_choice
@@ -21,23 +23,30 @@ _PARTS: dict[str, tuple[type[Method], type[QGE] | None]] = {
     "attmpti": (AttMPTI, None),
     "attmpti-qge": (AttMPTI, QGE),
 }
-METHODS = tuple(_PARTS)
+METHODS = tuple(_PARTS)  # These take any encoder's features. "coseg" is tied to its encoder, and is built with it.
 
 
 def default_options(name: str) -> dict[str, Any]:
     """Return every option of the method and its plug-ins, with its default."""
+    if name == "coseg":
+        return _defaults(COSeg)
     check_choice("method", name, METHODS)
     base, plug_in = _PARTS[name]
     return _defaults(base) | (_defaults(QGE) | _defaults(plug_in) if plug_in else {})
 
 
-def build_method(name: str, dim: int, **options: Any) -> Method:
-    """Return the named method for features `dim` wide."""
+def check_options(name: str, options: Mapping[str, Any]) -> None:
     defaults = default_options(name)
     for option, value in options.items():
         if option not in defaults:
             raise ValueError(f"{name} has no option {option!r}; its options are {', '.join(defaults)}")
         _check_type(option, value, defaults[option])
+
+
+def build_method(name: str, dim: int, **options: Any) -> Method:
+    """Return the named method for features `dim` wide."""
+    check_choice("method", name, METHODS)
+    check_options(name, options)
     base, plug_in = _PARTS[name]
     own = {option: options.pop(option) for option in _defaults(base) if option in options}
     if "dim" in inspect.signature(base).parameters:

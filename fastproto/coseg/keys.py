@@ -59,7 +59,8 @@ def convert_state(state: Mapping[str, Any], source: object = "the checkpoint") -
     if all(key.startswith("module.") for key in theirs):
         theirs = {key.removeprefix("module."): value for key, value in theirs.items()}
     prefix = "encoder." if any(key.startswith("encoder.") for key in theirs) else ""
-    base_classes, settings = _classes(theirs, f"{prefix}classifier.3.bias", source) - 1, {}
+    base_classes = _classes(theirs, f"{prefix}classifier.3.bias", source) - 1
+    settings: dict[str, Any] = {}
     with torch.device("meta"):
         unused = nn.ModuleDict({"norm": nn.LayerNorm(DIM), "linear": nn.Linear(DIM, 2 * DIM, bias=False)}).state_dict(
             prefix=f"{prefix}layers.2.downsample."

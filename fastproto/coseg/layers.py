@@ -75,7 +75,7 @@ class Augmentation(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.across_points, self.across_classes = Step(across_points=True), Step(across_points=False)
-        self.norm, self.merge = nn.LayerNorm((2, DIM)), Merge(bias=False)
+        self.norm, self.merge = nn.LayerNorm([2, DIM]), Merge(bias=False)
 
     def forward(self, correlations: Tensor, guidance: Tensor | None) -> Tensor:
         correlations = self.across_points(correlations)

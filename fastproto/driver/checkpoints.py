@@ -24,7 +24,7 @@ from fastproto.driver.recipes import DEFAULT_PROTOCOLS
 
 FORMAT = 1
 CHECKPOINT = "checkpoint.safetensors"
-PUBLISHED_CHECKPOINT = "checkpoint.tar"
+PUBLISHED_CHECKPOINTS = ("checkpoint.tar", "model/model_best.pth")  # in the run folders of AttMPTI, QGE and COSeg
 
 State = dict[str, Tensor]
 
@@ -73,6 +73,7 @@ class Weights:
     encoder: State | None = None
     method: str | None = None
     method_state: State | None = None
+    classifier: State | None = None  # a Stratified Transformer's, of the base classes
     options: dict[str, Any] = field(default_factory=dict)
     dataset: str | None = None
     fold: int | None = None
@@ -104,7 +105,16 @@ class Weights:
         if benchmark is None or fold is None:
             reason = f"is for {self.dataset}" if self.dataset else "does not say which classes it was trained on"
             raise ValueError(f"{self.path} {reason}; give --dataset and --fold")
-        return benchmark, fold, self.base_classes or benchmark.names(benchmark.base_classes(fold))
+        if self.base_classes:
+            return benchmark, fold, self.base_classes
+        supposed = benchmark.names(benchmark.base_classes(fold))
+        count = len(self.classifier["3.bias"]) - 1 if self.classifier else len(supposed)
+        if benchmark.name in DATASETS and count != len(supposed):
+            raise ValueError(
+                f"{self.path} was trained on {count} base classes, so not on the {len(supposed)} of {benchmark.name} "
+                f"fold {fold}, and it may have seen the test classes; give its own --dataset and --fold"
+            )
+        return benchmark, fold, supposed
 
     def refuse_seen(self, test_classes: list[str], base_classes: list[str]) -> None:
         if seen := shared_classes(test_classes, base_classes):
@@ -115,7 +125,7 @@ class Weights:
 def read_weights(path: Path, dataset: str | None = None) -> Weights:
     """Read a run folder, one of our checkpoints or a published file. `dataset` is for a file that names none."""
     if path.is_dir():
-        files = [path / name for name in (CHECKPOINT, PUBLISHED_CHECKPOINT) if (path / name).exists()]
+        files = [path / name for name in (CHECKPOINT, *PUBLISHED_CHECKPOINTS) if (path / name).exists()]
         if not files:
             raise ValueError(f"{path} is not a run folder: it has no {CHECKPOINT}")
         path = files[0]
@@ -129,6 +139,8 @@ def _our_weights(path: Path) -> Weights:
     weights = Weights(path, under("encoder.backbone", tensors), settings["encoder"], points=settings["points"])
     weights.dataset, weights.fold = settings["dataset"], settings["fold"]
     weights.base_classes = settings["base_classes"]
+    if weights.kind == "stratified":
+        weights.classifier = under("encoder.classifier", tensors) or under("method.classifier", tensors)
     if "method" in settings:
         weights.features, weights.encoder = settings["features"], under("encoder", tensors)
         weights.method, weights.method_state = settings["method"], under("method", tensors)
@@ -140,7 +152,9 @@ def _our_weights(path: Path) -> Weights:
 
 def _published_weights(path: Path, dataset: str | None) -> Weights:
     file = read_published(path, dataset)
-    weights = Weights(path, file.backbone, "dgcnn", file.encoder_features, file.encoder, file.method, file.method_state)
+    weights = Weights(path, file.backbone, file.kind, file.encoder_features, file.encoder, file.method)
+    weights.method_state, weights.classifier = file.method_state, file.classifier
+    weights.ways = file.method_options.get("ways", 1)
     weights.options, weights.notes = dict(file.method_options), list(file.notes)
     if file.dataset is not None and file.fold is not None:
         benchmark = DATASETS[file.dataset]

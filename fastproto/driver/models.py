@@ -9,19 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastproto.coseg import COSeg, fine_tuning_loss
 from fastproto.data.episodes import Episode
 from fastproto.data.protocols import Cloud
 from fastproto.driver.checkpoints import State, Weights
 from fastproto.driver.features import Encoded, FeatureCache
-from fastproto.driver.recipes import EVALUATION_CACHE_GB, PRECISIONS
+from fastproto.driver.recipes import EVALUATION_CACHE_GB, PRECISIONS, UNCALIBRATED
 from fastproto.encoders.dgcnn import DGCNN, DGCNNSegmenter
 from fastproto.encoders.stratified import StratifiedSegmenter, StratifiedTransformer, interpolate
-from fastproto.method import Clouds, Method
-from fastproto.methods import build_method, default_options
+from fastproto.method import Clouds
+from fastproto.methods import build_method, check_options, default_options
 from fastproto.mpti import ConvergenceError
 from fastproto.prototypes import cross_entropy
 
-DATASET_OPTIONS: dict[str, dict[str, Any]] = {"scannet": {"sigma": 5.0}}
+DATASET_OPTIONS: dict[str, dict[str, Any]] = {"scannet": {"sigma": 5.0, "layers": 4}}
 NUMERICAL_ERRORS = (ConvergenceError, FloatingPointError)
 
 
@@ -134,7 +135,7 @@ class Pretraining(Model):
 class FewShot(Model):
     """A frozen encoder stays in evaluation mode, and the features of keyed clouds are cached."""
 
-    def __init__(self, encoder: Any, method: Method, *, frozen: bool, cache: FeatureCache) -> None:
+    def __init__(self, encoder: Any, method: Any, *, frozen: bool, cache: FeatureCache) -> None:
         super().__init__(next(name for name, kind in ENCODERS.items() if type(encoder) is kind.encoder))
         self.encoder, self.method, self.frozen = encoder.requires_grad_(not frozen), method, frozen
         self.settings: dict[str, Any] = {}  # the names and options that it was built from
@@ -165,12 +166,7 @@ class FewShot(Model):
 
     def labelled(self, clouds: list[Cloud], ways: int) -> Clouds:
         """Return the clouds as a method takes them."""
-        encoded = self.encode(clouds)
-        labels = encoded.of_rows(self._joined([cloud.labels for cloud in clouds]))
-        base_labels = None
-        if clouds[0].base_labels is not None:
-            base_labels = encoded.of_rows(self._joined([cloud.base_labels for cloud in clouds]))
-        return Clouds(encoded.features, labels, encoded.offsets, ways, base_labels)
+        return self._with_labels(self.encode(clouds), clouds, ways)
 
     def encode(self, clouds: list[Cloud]) -> Encoded:
         if not self.frozen:
@@ -193,11 +189,68 @@ class FewShot(Model):
             values, xyz[encoded.rows], xyz, encoded.offsets, _offsets(len(cloud.points) for cloud in clouds)
         )
 
+    def _with_labels(self, encoded: Encoded, clouds: list[Cloud], ways: int) -> Clouds:
+        labels = encoded.of_rows(self._joined([cloud.labels for cloud in clouds]))
+        base_labels = None
+        if clouds[0].base_labels is not None:
+            base_labels = encoded.of_rows(self._joined([cloud.base_labels for cloud in clouds]))
+        return Clouds(encoded.features, labels, encoded.offsets, ways, base_labels)
+
     def _cached(self, cloud: Cloud) -> Encoded:
         if cloud.key is None:
             return self._run_encoder([cloud])
         key = (self.encoder_identity, self.precision, next(self.parameters()).device, cloud.key)
         return self.cache.get(key, lambda: self._run_encoder([cloud]))
+
+
+class COSegFewShot(FewShot):
+    """The method is COSeg's head. It reads coordinates too, and as it outweighs the encoder, shares its `precision`."""
+
+    def take_classifier(self, weights: Weights, *, same_classes: bool) -> None:
+        """Start the base-class loss from the weights' own classifier, if that is one for these classes."""
+        own = self.method.classifier
+        if same_classes and weights.classifier and weights.classifier["3.bias"].shape == own[3].bias.shape:
+            load_state(own, weights.classifier, weights.path)
+        elif not self.frozen:
+            weights.notes.append(f"{weights.path} has no classifier for these base classes, so COSeg starts a new one")
+
+    def loss(self, episode: Episode) -> Tensor:
+        ways, calibrate = len(episode.classes), self.done >= UNCALIBRATED
+        # The base-class loss only shapes the encoder, so a frozen one goes without it.
+        prepare = self.labelled if self.frozen else self._raw
+        support, query = prepare(episode.support, ways), prepare(episode.query, ways)
+        with self._autocast():
+            if self.frozen:
+                return self.method.episode_loss(support, query, calibrate=calibrate)
+            return fine_tuning_loss(self.encoder, self.method, support, query, calibrate=calibrate)
+
+    def logits(self, support: list[Cloud], query: list[Cloud], ways: int) -> Tensor:
+        examples, encoded = self.labelled(support, ways), self.encode(query)
+        with self._autocast():
+            logits = self.method(examples, encoded.features, encoded.offsets)
+        return self.spread(logits, encoded, query)
+
+    def encode(self, clouds: list[Cloud]) -> Encoded:
+        together = self.encoder.backbone.coupled and len(clouds) > 1
+        encoded = self._run_encoder(clouds) if together else super().encode(clouds)
+        return encoded._replace(features=torch.cat([encoded.of_rows(self._points(clouds))[:, :3], encoded.features], 1))
+
+    def _raw(self, clouds: list[Cloud], ways: int) -> Clouds:
+        offsets = _offsets(len(cloud.points) for cloud in clouds)
+        return self._with_labels(Encoded(self._points(clouds), None, offsets), clouds, ways)
+
+
+def _build_coseg(
+    weights: Weights, options: Mapping[str, Any], features: str | None, *, frozen: bool, cache: FeatureCache
+) -> FewShot:
+    if weights.kind != "stratified":
+        raise ValueError(f"coseg needs a Stratified Transformer, and {weights.path} holds a {weights.kind} encoder")
+    if features not in (None, "joined"):
+        raise ValueError(f"coseg always reads the joined features, not --features {features}")
+    check_options("coseg", options)
+    network = COSeg(**options)
+    load_state(network.encoder.backbone, weights.backbone, weights.path)
+    return COSegFewShot(network.encoder, network.head, frozen=frozen, cache=cache)
 
 
 def build_model(
@@ -212,8 +265,11 @@ def build_model(
 ) -> FewShot:
     """Return an untrained method on the weights' encoder."""
     options = method_options(method, dataset, options)
-    encoder, features = load_encoder(weights, features, learning=not frozen)
-    model = FewShot(encoder, build_method(method, encoder.dim, **options), frozen=frozen, cache=cache)
+    if method == "coseg":
+        model, features = _build_coseg(weights, options, features, frozen=frozen, cache=cache), "joined"
+    else:
+        encoder, features = load_encoder(weights, features, learning=not frozen)
+        model = FewShot(encoder, build_method(method, encoder.dim, **options), frozen=frozen, cache=cache)
     model.encoder_identity = (weights.digest(), features)
     model.settings = {"method": method, "options": options, "encoder": weights.kind, "features": features}
     return model

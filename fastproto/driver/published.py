@@ -1,4 +1,4 @@
-"""The checkpoints of the AttMPTI and QGE releases, read as they are and renamed to our keys."""
+"""The checkpoints of the AttMPTI, QGE and COSeg releases, read as they are and renamed to our keys."""
 
 import hashlib
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastproto.coseg import convert_state
 from fastproto.data.pickles import load_plain
 from fastproto.encoders.dgcnn import DGCNN
 from fastproto.methods import build_method
@@ -52,15 +53,17 @@ _EPISODIC = {
 
 
 class Published(NamedTuple):
-    backbone: State  # for DGCNN.backbone
+    backbone: State  # for the encoder's `backbone`
     encoder_features: str | None  # None in a pre-training file, as are the next three
-    encoder: State | None  # for DGCNN(encoder_features)
+    encoder: State | None  # for the encoder with those features
     method: str | None
     method_state: State | None
     method_options: dict[str, Any]
     dataset: str | None  # None for a file that is not known by its hash, as is the fold
     fold: int | None  # in the standard numbering
     notes: list[str]  # what was assumed, for the user to read
+    kind: str = "dgcnn"  # of encoder
+    classifier: State | None = None  # of the base classes, in COSeg's files
 
 
 def read_published(path: str | Path, dataset: str | None = None) -> Published:
@@ -70,12 +73,15 @@ def read_published(path: str | Path, dataset: str | None = None) -> Published:
         dataset: what the user says the file was trained on. It sets sigma for a file that is not known by its hash.
     """
     data = Path(path).read_bytes()
+    content = load_plain(path, data)
+    if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):
+        return _coseg(path, content["state_dict"])
     known, fold = _KNOWN.get(hashlib.sha256(data).hexdigest()[:16], (None, None))
     notes = [f"{path} is QGE's published file for {known} S{fold}"] if known else []
     if known == "scannet" and fold is not None:
         fold = 1 - fold
         notes.append(f"QGE numbers the ScanNet folds the other way round, so this is fold {fold} here")
-    episodic, weights = _weights(path, data)
+    episodic, weights = _weights(path, content)
     if not episodic:
         with torch.device("meta"):
             backbone = DGCNN().backbone
@@ -97,14 +103,28 @@ def read_published(path: str | Path, dataset: str | None = None) -> Published:
     return Published(shared, features, encoder, method, state, options, known, fold, notes)
 
 
-def _weights(path: str | Path, data: bytes) -> tuple[bool, State]:
+def _coseg(path: str | Path, state: State) -> Published:
+    release = convert_state(state, path)
+    file = Published(release.backbone, None, None, None, None, {}, None, None, [], "stratified", release.classifier)
+    if release.model is None:
+        return file
+    encoder, head = (
+        {key.removeprefix(part): value for key, value in release.model.items() if key.startswith(part)}
+        for part in ("encoder.", "head.")
+    )
+    return file._replace(
+        encoder_features="joined", encoder=encoder, method="coseg", method_state=head, method_options=release.settings
+    )
+
+
+def _weights(path: str | Path, content: Any) -> tuple[bool, State]:
     """Return whether the file is an episodic one, and its tensors."""
-    content = load_plain(path, data)
     entries = content if isinstance(content, dict) else {}
     weights = entries.get("model_state_dict", entries.get("params"))
     if not isinstance(weights, dict):
         found = _some(list(entries)) if entries else f"a {type(content).__name__}"
-        raise ValueError(f"{path} is not AttMPTI's or QGE's: it holds {found}, and no 'params' or 'model_state_dict'")
+        wanted = "'params', 'model_state_dict' or 'state_dict'"
+        raise ValueError(f"{path} is not AttMPTI's or QGE's, nor COSeg's: it holds {found}, and no {wanted}")
     return "model_state_dict" in entries, {str(key): value for key, value in weights.items()}
 
 

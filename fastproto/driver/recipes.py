@@ -8,6 +8,7 @@ from typing import Any
 DEFAULT_PROTOCOLS = {"dgcnn": "uniform", "stratified": "corrected"}  # by encoder
 PRECISIONS = ("float32", "bfloat16")
 PRETRAINING_EPOCHS = 100
+UNCALIBRATED = 0.01  # the fraction of its run in which COSeg only gathers base prototypes: one epoch in 100
 TRAINING_CACHE_GB = 2.0
 EVALUATION_CACHE_GB = 0.5  # evaluation takes the classes in turn, so few blocks are in use at a time
 

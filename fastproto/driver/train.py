@@ -12,7 +12,7 @@ from fastproto.driver import distributed
 from fastproto.driver.checkpoints import read_weights
 from fastproto.driver.features import FeatureCache
 from fastproto.driver.loop import fit, seed_torch
-from fastproto.driver.models import Pretraining, build_model, choose_precision, choose_workers
+from fastproto.driver.models import COSegFewShot, Pretraining, build_model, choose_precision, choose_workers
 from fastproto.driver.recipes import (
     DEFAULT_PROTOCOLS,
     PRETRAINING,
@@ -98,9 +98,11 @@ def train(
 
     seed_torch(seed)
     frozen, cache = not plan.train_encoder, cache or FeatureCache(cache_gb)
-    if "base_classes" in default_options(method):
-        options = {**options, "base_classes": len(base_classes)}
+    counts = {"base_classes": len(base_classes), "ways": ways}
+    options = {**options, **{name: count for name, count in counts.items() if name in default_options(method)}}
     model = build_model(weights, method, options, features, dataset=benchmark.name, frozen=frozen, cache=cache)
+    if isinstance(model, COSegFewShot):
+        model.take_classifier(weights, same_classes=seen == base_classes)
     model.to(target).precision = choose_precision(precision, target, learning=not frozen)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"{method} has nothing to learn on a frozen encoder; use `evaluate --method {method}`")

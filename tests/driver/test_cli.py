@@ -38,7 +38,7 @@ def test_help_imports_neither_torch_nor_numpy():
 
 
 def test_command_line_offers_every_method():
-    assert set(options.METHODS) == set(METHODS)
+    assert set(options.METHODS) == {*METHODS, "coseg"}
 
 
 @pytest.mark.parametrize("command", ["demo", "prepare", "pretrain", "train", "evaluate", "doctor"])

@@ -57,7 +57,7 @@ def test_a_pretraining_file_gives_only_a_backbone(save):
     file, backbone = read_published(save({"params": weights})), DGCNN().backbone
     backbone.load_state_dict(file.backbone)
     assert torch.equal(backbone.stages[1].second.weight, weights["edge_convs.1.layer.3.weight"][..., 0, 0])
-    assert file[1:] == (None, None, None, None, {}, None, None, [])
+    assert file[1:] == (None, None, None, None, {}, None, None, [], "dgcnn", None)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,8 @@ def test_a_mismatch_is_named(save, change, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"state_dict": {}, "epoch": 3}, "holds state_dict, epoch, and no 'params'"),
+        ({"model": {}, "epoch": 3}, "holds model, epoch, and no 'params'"),
+        ({"state_dict": {}, "epoch": 3}, "not a model of COSeg's"),
         (torch.zeros(3), "holds a Tensor"),
         ({"params": {}, "args": argparse.Namespace()}, "holds argparse.Namespace, and only plain weights"),
     ],
