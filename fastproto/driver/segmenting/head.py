@@ -1,0 +1,73 @@
+"""A prototype head that is fitted in closed form: a kernel over labelled prototypes, in a metric learned from them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fastproto import ops
+
+H = dict(ridge=0.02, metric=0.15, full=0.5, width=2.0, local=1.0, reach=20.0, protos=2000)
+METRIC_PROTOTYPES = 700
+PRODUCTS = 1 << 19  # kernel values that stay in the cache
+
+
+class KernelHead:
+    """Scores are sums over prototypes of exp(-distance), weighted so that each prototype scores its own class.
+
+    The metric stretches the directions along which a first such fit varies most.
+
+    Args:
+        prototypes: (prototypes, dim).
+        labels: (prototypes,), in 0..classes - 1.
+        sample: (points, dim), typical of what will be scored.
+        places: (prototypes, 3), when the prototypes lie in the scan to be scored: nearby ones then count for more.
+    """
+
+    def __init__(self, prototypes: Tensor, labels: Tensor, classes: int, sample: Tensor, places: Tensor | None) -> None:
+        sides = torch.cat([torch.zeros_like(labels), labels.new_ones(len(sample))])
+        moments = ops.class_moments(torch.cat([prototypes, sample]), sides, 2)
+        self._mean, self._places = moments.mean[0], places
+        scale = torch.diag((moments.covariance.diagonal(dim1=1, dim2=2).mean(0) + 1e-5).rsqrt())
+        targets = functional.one_hot(labels, classes) - 1 / classes
+        few = slice(None, None, -(-len(labels) // METRIC_PROTOTYPES))
+        self._metric = scale @ _stretch((prototypes[few] - self._mean) @ scale, targets[few])
+        self._metric /= _width((prototypes - self._mean) @ self._metric)
+        self._prototypes = (prototypes - self._mean) @ self._metric
+        self._weights = _solve(self._kernel(prototypes, places), targets)
+
+    def __call__(self, features: Tensor, places: Tensor) -> Tensor:
+        """Return scores (points, classes): near 1 for a point's class and 0 for the others, less a constant."""
+        batch = max(256, PRODUCTS // len(self._prototypes))
+        parts = zip(features.split(batch), places.split(batch), strict=True)
+        return torch.cat([self._kernel(*part) @ self._weights for part in parts])
+
+    def _kernel(self, features: Tensor, places: Tensor | None) -> Tensor:
+        kernel = torch.cdist((features - self._mean) @ self._metric, self._prototypes).neg_().exp_()
+        if self._places is None or places is None:
+            return kernel
+        nearness = torch.cdist(places - places[0], self._places - places[0]).div_(-H["reach"]).clamp_min_(-30).exp_()
+        return kernel.addcmul_(kernel, nearness, value=H["local"])
+
+
+def _width(points: Tensor) -> Tensor:
+    """Return the kernel's width: a multiple of the typical distance between two points."""
+    return H["width"] * (2 * points.var(0, correction=0).sum()).sqrt() + 1e-6
+
+
+def _solve(kernel: Tensor, targets: Tensor) -> Tensor:
+    # LU, as rounding in the distances between close prototypes can leave the kernel slightly indefinite.
+    return torch.linalg.solve(kernel + H["ridge"] * torch.eye(len(kernel)), targets)
+
+
+def _stretch(points: Tensor, targets: Tensor) -> Tensor:
+    """Return the root of the covariance of a fit's gradients, drawn towards its diagonal."""
+    points = points / _width(points)
+    distances = torch.cdist(points, points)
+    weights = _solve((-distances).exp(), targets)
+    rows = slice(None, None, -(-len(points) // 200))
+    slopes = torch.where(distances[rows] > 1e-2, (-distances[rows]).exp() / distances[rows], 0)
+    towards = (slopes @ (weights[:, :, None] * points[:, None]).flatten(1)).unflatten(1, (targets.shape[1], -1))
+    gradients = (towards - (slopes @ weights)[:, :, None] * points[rows, None]).flatten(0, 1)
+    outer = gradients.T @ gradients
+    outer = torch.lerp(torch.diag(outer.diagonal() + 1e-20), outer, H["full"])
+    return ops.matrix_roots(outer / outer.diagonal().mean(), ridge=H["metric"]).root
