@@ -22,11 +22,14 @@ class ArrayScan(Scan):
 
     @classmethod
     def read(cls, path: Path, columns: Sequence[str] | None) -> Self:
+        return cls(str(path), cls.table(path), columns)
+
+    @staticmethod
+    def table(path: Path | str) -> np.ndarray:
         try:
-            table = np.lib.format.open_memmap(path, mode="r")
+            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
         except (ValueError, EOFError) as error:
             raise ValueError(f"{path} is truncated, or is not a .npy file of numbers: {error}") from error
-        return cls(str(path), np.asarray(table), columns)
 
     @classmethod
     def convert(cls, scan: Scan, path: Path) -> Self:

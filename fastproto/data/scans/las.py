@@ -111,7 +111,7 @@ class LasScan(Scan):
         return super().label_field(field or "classification")
 
     def _unlabelled(self, field: str, given: Sequence[int] | None, own: bool) -> tuple[int, ...]:
-        default = [UNCLASSIFIED] if own and field == "classification" else []
+        default = [-1] if field != "classification" else [UNCLASSIFIED] if own else []
         return tuple(dict.fromkeys([NEVER_CLASSIFIED, *(default if given is None else given)]))
 
     def blank(self, unlabelled: int) -> int:

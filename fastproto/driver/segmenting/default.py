@@ -5,33 +5,36 @@ import torch
 from torch import Tensor
 
 from fastproto import ops
-from fastproto.driver import distributed
-from fastproto.driver.segmenting.head import H, KernelHead
+from fastproto.driver.segmenting.head import KernelHead
 from fastproto.driver.segmenting.lesson import Answer, Lesson, Points
-from fastproto.driver.segmenting.tiles import Tile, split_into_tiles
+from fastproto.driver.segmenting.tiles import Crew, Tile, split_into_tiles
 from fastproto.encoders.geometric import GeometricEncoder, choose_cell
 
 TILE = 150_000  # nodes
 OVERLAP = 24.0  # cells: several times the distance that a score spreads
 SAMPLE = 2000  # nodes that stand for the query
-P = dict(alpha=0.98, own_alpha=0.95, seed=10.0, prior=0.03, own_prior=0.06, T=0.12)
+PROTOTYPES = 2000
+# Each pair is for labels from other scans, and for the scan's own.
+ALPHA, PRIOR = (0.98, 0.95), (0.03, 0.06)
+GIVEN = 10.0  # the score of a node's own label, beside about 1 from the head
+TEMPERATURE = 0.12
 # Brightness, red against green, and yellow against blue.
 OPPONENTS = torch.tensor([[1 / 3, 2, 1], [1 / 3, -2, 1], [1 / 3, 0, -2]]) / 255
 
 
-def label(lesson: Lesson, cell: float) -> Answer:
+def label(lesson: Lesson, cell: float, crew: Crew) -> Answer:
     """Label the query on a grid of the given cell."""
     examples = [_examples(_encode(points, cell), points, lesson) for points in lesson.supports]
     encoder = _encode(lesson.query, cell)
     own, xyz = lesson.query.labels is not None, encoder.nodes.xyz
     examples = examples or [_examples(encoder, lesson.query, lesson)]
     prototypes, labels, places = map(torch.cat, zip(*examples, strict=True))
-    sampled = encoder.owner[_draw(len(encoder.owner), SAMPLE)] if False else _draw(len(xyz), SAMPLE)
+    sampled = _draw(len(xyz), SAMPLE)
     sample = encoder.features(sampled)
     head = KernelHead(prototypes, labels, lesson.classes, sample, places if own else None)
     # The head sees every class equally often, so it needs telling which are common here.
     shares = torch.bincount(head(sample, xyz[sampled]).argmax(1), minlength=lesson.classes) / len(sample)
-    prior = P["own_prior" if own else "prior"] * (shares + 0.002).log()
+    prior = PRIOR[own] * (shares + 0.002).log()
     given = torch.full((len(xyz),), -1, dtype=torch.int32)
     if lesson.query.labels is not None:
         given.scatter_reduce_(0, encoder.owner, lesson.query.labels, "amax")
@@ -41,18 +44,16 @@ def label(lesson: Lesson, cell: float) -> Answer:
         # The last column carries each node's weight, by which the others are divided after they have spread.
         seeds = torch.cat([head(patch.features, xyz[tile.rows]), torch.ones(len(tile.rows), 1)], dim=1)
         known = (given[tile.rows] >= 0).nonzero()[:, 0]
-        seeds[known, given[tile.rows[known]]] += P["seed"]
-        spread = ops.propagate_labels(patch.neighbours, patch.weights, seeds, alpha=P["own_alpha" if own else "alpha"], tolerance=3e-3).scores
+        seeds[known, given[tile.rows[known]]] += GIVEN
+        spread = ops.propagate_labels(
+            patch.neighbours, patch.weights, seeds, alpha=ALPHA[own], tolerance=3e-3
+        ).scores
         scores = spread[: tile.core, :-1] / spread[: tile.core, -1:] + prior
-        confidence, best = (scores / P["T"]).softmax(1).max(1)
+        confidence, best = (scores / TEMPERATURE).softmax(1).max(1)
         return best.int(), confidence
 
     tiles = split_into_tiles(xyz, min(TILE, max(20_000, 100 * TILE // lesson.classes)), OVERLAP)
-    mine = [tiles[index] for index in distributed.share(len(tiles))]
-    answers = distributed.gather([answer(tile) for tile in distributed.progress(mine, "labelling", len(mine), "tile")])
-    best, confidence = torch.empty_like(given), torch.empty(len(xyz))
-    for tile, found in zip(tiles, answers, strict=True):
-        best[tile.rows[: tile.core]], confidence[tile.rows[: tile.core]] = found
+    best, confidence = crew.answer(tiles, answer)
     return Answer(best[encoder.owner], confidence[encoder.owner])
 
 
@@ -71,7 +72,7 @@ def _examples(encoder: GeometricEncoder, points: Points, lesson: Lesson) -> tupl
     assert points.labels is not None
     count, known = len(encoder.nodes.xyz), points.labels >= 0
     keys = np.sort((points.labels[known].long() * count + encoder.owner[known]).numpy())
-    each = max(4, H["protos"] // lesson.classes // max(1, len(lesson.supports)))
+    each = max(4, PROTOTYPES // lesson.classes // max(1, len(lesson.supports)))
     groups = np.split(keys, np.searchsorted(keys, np.arange(1, lesson.classes) * count))
     chosen = torch.cat([torch.from_numpy(group)[_draw(len(group), each)] for group in groups]).unique()
     return encoder.features(chosen % count), chosen // count, encoder.nodes.xyz[chosen % count]

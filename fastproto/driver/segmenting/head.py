@@ -6,7 +6,9 @@ from torch.nn import functional
 
 from fastproto import ops
 
-H = dict(ridge=0.02, metric=0.15, full=0.5, width=2.0, local=1.0, reach=20.0, protos=2000)
+RIDGE, WIDTH = 0.02, 2.0
+METRIC_RIDGE, OFF_DIAGONAL = 0.15, 0.5
+REACH = 20.0  # cells within which a prototype counts for more
 METRIC_PROTOTYPES = 700
 PRODUCTS = 1 << 19  # kernel values that stay in the cache
 
@@ -45,18 +47,18 @@ class KernelHead:
         kernel = torch.cdist((features - self._mean) @ self._metric, self._prototypes).neg_().exp_()
         if self._places is None or places is None:
             return kernel
-        nearness = torch.cdist(places - places[0], self._places - places[0]).div_(-H["reach"]).clamp_min_(-30).exp_()
-        return kernel.addcmul_(kernel, nearness, value=H["local"])
+        nearness = torch.cdist(places - places[0], self._places - places[0]).div_(-REACH).clamp_min_(-30).exp_()
+        return kernel.addcmul_(kernel, nearness)
 
 
 def _width(points: Tensor) -> Tensor:
     """Return the kernel's width: a multiple of the typical distance between two points."""
-    return H["width"] * (2 * points.var(0, correction=0).sum()).sqrt() + 1e-6
+    return WIDTH * (2 * points.var(0, correction=0).sum()).sqrt() + 1e-6
 
 
 def _solve(kernel: Tensor, targets: Tensor) -> Tensor:
     # LU, as rounding in the distances between close prototypes can leave the kernel slightly indefinite.
-    return torch.linalg.solve(kernel + H["ridge"] * torch.eye(len(kernel)), targets)
+    return torch.linalg.solve(kernel + RIDGE * torch.eye(len(kernel)), targets)
 
 
 def _stretch(points: Tensor, targets: Tensor) -> Tensor:
@@ -69,5 +71,5 @@ def _stretch(points: Tensor, targets: Tensor) -> Tensor:
     towards = (slopes @ (weights[:, :, None] * points[:, None]).flatten(1)).unflatten(1, (targets.shape[1], -1))
     gradients = (towards - (slopes @ weights)[:, :, None] * points[rows, None]).flatten(0, 1)
     outer = gradients.T @ gradients
-    outer = torch.lerp(torch.diag(outer.diagonal() + 1e-20), outer, H["full"])
-    return ops.matrix_roots(outer / outer.diagonal().mean(), ridge=H["metric"]).root
+    outer = torch.lerp(torch.diag(outer.diagonal() + 1e-20), outer, OFF_DIAGONAL)
+    return ops.matrix_roots(outer / outer.diagonal().mean(), ridge=METRIC_RIDGE).root

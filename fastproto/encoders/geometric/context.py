@@ -1,4 +1,4 @@
-"""What lies around a node beyond its neighbourhood: the column that it stands in, and the surface that it is part of."""
+"""What lies around a node beyond its neighbourhood: the column that it stands in, and the surface that it lies on."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,9 @@ from fastproto.encoders.geometric.grid import BATCH, Groups, connect, neighbourh
 from fastproto.encoders.geometric.shape import Nodes, Shapes, differences
 
 GAP = 4.0  # the least empty height that parts two things in a column
-FAR = 40.0
+FLAT, TURN, STEP = 0.25, 0.03, 0.5  # the limits of a smooth surface
+PATCH_TURN, CONTRAST = 0.1, 0.04  # those of a patch of one colour
+LARGE = 1e4  # nodes and squared cells beyond which all surfaces are alike
 
 
 class Columns(NamedTuple):
@@ -60,8 +62,10 @@ def surfaces(nodes: Nodes, shapes: Shapes, heights: Tensor) -> list[tuple[Tensor
         near = shapes.near[rows]
         _, step, turn, contrast = differences(nodes, shapes, rows)
         smooth = (turn < TURN) & (step < STEP) & flat[rows, None] & flat[near]
-        for found, linked in zip(edges, (smooth, (turn < TURN2) & (contrast < CONTRAST)), strict=False):
-            found.append(torch.stack([index[rows, None].expand_as(near), near])[:, linked & (near != index[rows, None])])
+        for found, linked in zip(edges, (smooth, (turn < PATCH_TURN) & (contrast < CONTRAST)), strict=False):
+            found.append(
+                torch.stack([index[rows, None].expand_as(near), near])[:, linked & (near != index[rows, None])]
+            )
     result = []
     while edges:
         first, second = torch.cat(edges.pop(), dim=1)
@@ -71,9 +75,6 @@ def surfaces(nodes: Nodes, shapes: Shapes, heights: Tensor) -> list[tuple[Tensor
         ends = torch.stack([parts.least(heights), parts.most(heights)], dim=1).clamp(0, 1e4)
         result.append((parts.owner, torch.cat([extents, ends, parts.mean(nodes.channels)], dim=1).half()))
     return result
-
-
-FLAT, TURN, STEP, TURN2, CONTRAST, LARGE = 0.25, 0.03, 0.5, 0.1, 0.04, 1e4
 
 
 def _most(values: Tensor, near: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from fastproto.encoders.geometric.shape import LINKS, Nodes, Shapes, describe, d
 LEVELS, COLUMN_LEVELS = 4, 5  # above the finest
 FINE_NEIGHBOURS, NEIGHBOURS = 12, 16
 SHIFT = 0.37193  # keeps points with round coordinates off the cells' borders
-G = dict(c=0.06, t=0.1, s=0.5)
+CONTRAST, TURN, STEP = 0.06, 0.1, 0.5  # each divides a link's weight by e
 
 
 class Patch(NamedTuple):
@@ -61,7 +61,7 @@ class GeometricEncoder:
         nodes = self.nodes.select(rows)
         shapes = describe(nodes, FINE_NEIGHBOURS, links=LINKS)
         length, step, turn, contrast = differences(nodes, shapes)
-        weights = torch.exp(-contrast / G["c"] - turn / G["t"] - step / G["s"] - (length / 3).square()) + 1e-3
+        weights = torch.exp(-contrast / CONTRAST - turn / TURN - step / STEP - (length / 3).square()) + 1e-3
         return Patch(self._features(rows, nodes, shapes), shapes.near.long(), weights)
 
     def _features(self, rows: Tensor, nodes: Nodes, finest: Shapes) -> Tensor:
