@@ -45,9 +45,7 @@ def label(lesson: Lesson, cell: float, crew: Crew) -> Answer:
         seeds = torch.cat([head(patch.features, xyz[tile.rows]), torch.ones(len(tile.rows), 1)], dim=1)
         known = (given[tile.rows] >= 0).nonzero()[:, 0]
         seeds[known, given[tile.rows[known]]] += GIVEN
-        spread = ops.propagate_labels(
-            patch.neighbours, patch.weights, seeds, alpha=ALPHA[own], tolerance=3e-3
-        ).scores
+        spread = ops.propagate_labels(patch.neighbours, patch.weights, seeds, alpha=ALPHA[own], tolerance=3e-3).scores
         scores = spread[: tile.core, :-1] / spread[: tile.core, -1:] + prior
         confidence, best = (scores / TEMPERATURE).softmax(1).max(1)
         return best.int(), confidence
