@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastproto.data.protocols import Stream, generator
 
@@ -35,9 +36,9 @@ class Tally:
     def add(self, classes: Sequence[int], predicted: np.ndarray, truth: np.ndarray) -> None:
         self.record(classes, self.count(classes, predicted, truth))
 
-    def record(self, classes: Sequence[int], counts: np.ndarray) -> None:
+    def record(self, classes: Sequence[int], counts: ArrayLike) -> None:
         """Take an episode that `count` has counted, perhaps in another process."""
-        self._counts.setdefault(frozenset(classes), []).append(counts)
+        self._counts.setdefault(frozenset(classes), []).append(np.asarray(counts))
 
     def scores(self) -> tuple[Score, dict[int, Score]]:
         """Return the mean IoU and each class's."""

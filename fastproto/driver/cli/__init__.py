@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         importlib.import_module(f"{__name__}.{command}").run(**arguments)
     except KeyboardInterrupt:
         hint = "; add --resume to the same command to continue" if command.endswith("train") else ""
-        hint = "; the same command continues" if command == "prepare" else hint
+        hint = "; the same command continues" if command in ("prepare", "study") else hint
         print(f"fastproto {command}: interrupted{hint}", file=sys.stderr)
         return 130
     except (ValueError, OSError, RuntimeError, ImportError, MemoryError) as error:

@@ -34,12 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_benchmark(group, required=False)
     options.add_episodes(group, "the checkpoint's, else 1")
-    group.add_argument(
-        "--repeats",
-        type=options.at_least(1),
-        metavar="N",
-        help="episodes per class combination (default: 100; 1000 for one way when corrected)",
-    )
+    options.add_repeats(group)
 
 
 def run(**arguments: Any) -> None:

@@ -60,14 +60,21 @@ def add_benchmark(group: Options, *, required: bool) -> None:
     group.add_argument("--seed", type=at_least(0), metavar="N", help="of all random choices (default: 0)")
 
 
-def add_episodes(group: Options, default: str) -> None:
-    group.add_argument("--ways", type=at_least(1), metavar="N", help=f"classes per episode (default: {default})")
-    group.add_argument("--shots", type=at_least(1), metavar="K", help=f"support clouds per class (default: {default})")
+def add_episodes(group: Options, default: str, **keywords: Any) -> None:
+    for name, letter, text in (("ways", "N", "classes per episode"), ("shots", "K", "support clouds per class")):
+        group.add_argument(
+            f"--{name}", type=at_least(1), metavar=letter, help=f"{text} (default: {default})", **keywords
+        )
     group.add_argument(
         "--protocol",
         choices=PROTOCOLS,
         help="classic leaks labels through density (default: uniform with DGCNN, else corrected)",
     )
+
+
+def add_repeats(group: Options) -> None:
+    text = "test episodes per class combination (default: 100; 1000 for one way when corrected)"
+    group.add_argument("--repeats", type=at_least(1), metavar="N", help=text)
 
 
 def add_model(group: Options, cache_gb: float) -> None:
