@@ -82,7 +82,7 @@ class WARM(nn.Module):
         return torch.where((count > 0)[:, None, None], prototypes, torch.inf).unflatten(0, (clouds, classes))
 
     def queries_and_keys(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return, for study, the foreground's queries (tokens, dim) and the keys (points, dim) of one class's points."""
+        """Return the foreground's queries (tokens, dim) and the keys (points, dim) of one class's points."""
         moments = ops.class_moments(features, features.new_zeros(len(features), dtype=torch.int64), 1)
         mean, _, inverse_root = self._align(moments.mean, moments.covariance)
         return self.query(self.tokens[1]), self.key((features - mean) @ inverse_root[0])

@@ -70,7 +70,7 @@ STUDIES = {
             *(_aligned(name, True, score) for name, score in (("centre", 57.2), ("standardise", 57.6))),
             _WARM,
         ],
-        "attention",
+        "distance",
     ),
     "attention": Study("entropy and diversity of the attention", [_PLAIN, _WARM], "attention", "measures"),
     "attention-maps": Study("where tokens look, on the cloud", [_PLAIN, _WARM], plot="attention_maps"),

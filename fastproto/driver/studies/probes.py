@@ -26,13 +26,14 @@ def foreground(result: Evaluation, episode: Episode) -> Tensor:
     return support.features[support.labels == 1]
 
 
+def distance(result: Evaluation) -> dict[str, float]:
+    return {"query-key distance": fmean(measures.query_key_distance(*pair) for pair in _queries_and_keys(result))}
+
+
 def attention(result: Evaluation) -> dict[str, float]:
-    rows = []
-    for _, features in _instances(result):
-        queries, keys = warm_of(result).queries_and_keys(features)
-        maps, distance = measures.attention_maps(queries, keys), measures.query_key_distance(queries, keys)
-        rows.append((distance, measures.attention_entropy(maps), measures.attention_diversity(maps)))
-    return dict(zip(("query-key distance", "entropy", "diversity"), map(fmean, zip(*rows, strict=True)), strict=True))
+    each = (measures.attention_maps(*pair) for pair in _queries_and_keys(result))
+    rows = [(measures.attention_entropy(maps), measures.attention_diversity(maps)) for maps in each]
+    return dict(zip(("entropy", "diversity"), np.mean(rows, axis=0).tolist(), strict=True))
 
 
 def dispersion(result: Evaluation) -> dict[str, float]:
@@ -66,6 +67,10 @@ def _instances(result: Evaluation) -> Iterator[tuple[int, Tensor]]:
     for episode in _episodes(result, -(-len(result.episodes) // MOST_INSTANCES)):
         if len(features := foreground(result, episode)):
             yield episode.classes[0], features
+
+
+def _queries_and_keys(result: Evaluation) -> Iterator[tuple[Tensor, Tensor]]:
+    return (warm_of(result).queries_and_keys(features) for _, features in _instances(result))
 
 
 def _truth(episode: Episode) -> np.ndarray:
