@@ -45,9 +45,11 @@ def recorded_ratio(config, name):
 
 @pytest.fixture
 def device(request):
-    """The device that --device names, made the default."""
-    with torch.device(request.config.getoption("device")) as chosen:
-        yield chosen
+    """The device that --device names, the default until `compare` starts timing: a default slows every torch call."""
+    chosen = torch.device(request.config.getoption("device"))
+    torch.set_default_device(None if chosen.type == "cpu" else chosen)
+    yield chosen
+    torch.set_default_device(None)
 
 
 @pytest.fixture
@@ -58,13 +60,13 @@ def cpu_only(request):
 
 @pytest.fixture
 def report(request):
-    """Enter `ours` against a peer's figure in `unit`, where less is better. `target` is the ratio that we aim for."""
+    """Enter `ours` against a peer's figure in `unit`, where less is better. The targets are ratios that we aim for."""
 
-    def report(ours, peer, theirs, *, unit, target=None):
+    def report(ours, peer, theirs, *, unit, target=None, gpu_target=None):
         name, config = f"{request.node.name.removeprefix('test_')} / {peer}", request.config
         ratio, recorded = theirs / ours, recorded_ratio(config, name)
         figures = {"name": name, "unit": unit, "ours": ours, "peer": theirs, "ratio": ratio, "recorded": recorded}
-        config.stash[ROWS].append(figures | {"target": target if config.getoption("device") == "cpu" else None})
+        config.stash[ROWS].append(figures | {"target": target if config.getoption("device") == "cpu" else gpu_target})
         if recorded and not config.getoption("record"):
             assert ratio >= SLACK * recorded, f"{name}: {ratio:.2f}x is well under the recorded {recorded}x"
 
@@ -75,10 +77,12 @@ def report(request):
 def compare(benchmark, report):
     """Time `ours` between two timings of each peer: `compare(ours, target=2, plain=other)`.
 
-    The target applies to the first peer. With `once`, for calls that take seconds, each runs a single time.
+    The targets apply to the first peer. With `once`, for calls that take seconds, each runs a single time.
     """
 
-    def compare(ours, *, target=None, once=False, **peers):
+    def compare(ours, *, target=None, gpu_target=None, once=False, **peers):
+        torch.set_default_device(None)
+
         def time_peers():
             time.sleep(0.02)  # torch's threads spin for a while after a call, which would slow a peer's own.
             return [best_time(peer, *((0, 1) if once else ())) for peer in peers.values()]
@@ -91,7 +95,8 @@ def compare(benchmark, report):
         theirs = theirs if once else list(map(min, theirs, time_peers()))
         benchmark.extra_info |= dict(zip(peers, theirs, strict=True))
         for index, (peer, seconds) in enumerate(zip(peers, theirs, strict=True)):
-            report(1e3 * benchmark.stats.stats.min, peer, 1e3 * seconds, unit="ms", target=None if index else target)
+            targets = {} if index else {"target": target, "gpu_target": gpu_target}
+            report(1e3 * benchmark.stats.stats.min, peer, 1e3 * seconds, unit="ms", **targets)
 
     return compare
 

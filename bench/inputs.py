@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import torch
 
+from fastproto.data.protocols import make_cloud
 from fastproto.data.rooms import generate_room
 
 
@@ -21,6 +22,17 @@ def _rooms(count):
 def surface_points(count):
     """Return points (count, 3) on walls and furniture."""
     return torch.tensor(_rooms(count)[:, :3], dtype=torch.float32)
+
+
+def block_clouds(count, points):
+    """Return clouds of 1 m columns along a room's wall, with the lowest 30 % of the points as foreground."""
+    room, rng, clouds = generate_room(0, density=points), np.random.default_rng(0), []
+    x, y = (room[:, :2] - room[:, :2].min(0)).T
+    for index in range(count):
+        cloud = make_cloud(rng.choice(room[(abs(x - 0.5 - 0.6 * index) < 0.5) & (y < 1)], points, replace=False))
+        heights = cloud.points[:, 2]
+        clouds.append(cloud._replace(labels=(heights < np.quantile(heights, 0.3)).astype(np.int64)))
+    return clouds
 
 
 def features(count, dim=192, seed=0):

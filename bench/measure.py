@@ -4,7 +4,6 @@ import ctypes
 import gc
 import re
 import time
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -35,12 +34,6 @@ def unit_product():
     """Return a call that takes one unit: a 2048^3 float32 matrix product on the CPU."""
     left, right, result = torch.rand(3, 2048, 2048, device="cpu")
     return lambda: torch.mm(left, right, out=result)
-
-
-@cache
-def peak_flops():
-    """Return the rate of torch's own large matrix product on the CPU."""
-    return 2 * 2048**3 / best_time(unit_product(), seconds=1)
 
 
 def extra_memory(function, device="cpu"):

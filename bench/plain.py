@@ -71,6 +71,27 @@ def propagate_labels(neighbours, weights, seeds, alpha=0.99):
     return torch.cholesky_solve(seeds, torch.linalg.cholesky(system))
 
 
+class EdgeStages(nn.Module):
+    """DGCNN's three EdgeConv stages on clouds (clouds, points, 9), with a tensor for every edge."""
+
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList(nn.Sequential(*self._layer(2 * inputs), *self._layer(64)) for inputs in (9, 64, 64))
+
+    @staticmethod
+    def _layer(inputs):
+        return nn.Linear(inputs, 64, bias=False), nn.BatchNorm1d(64), nn.LeakyReLU(0.2, inplace=True)
+
+    def forward(self, rows):
+        levels, clouds = [], torch.arange(len(rows), device=rows.device)[:, None, None]
+        for stage in self.stages:
+            others = rows[clouds, torch.cdist(rows.detach(), rows.detach()).topk(20, largest=False).indices]
+            edges = torch.cat([others - rows[:, :, None], rows[:, :, None].expand_as(others)], 3)
+            rows = stage(edges.flatten(0, 2)).view(*edges.shape[:3], -1).max(2).values
+            levels.append(rows)
+        return torch.cat(levels, 2)
+
+
 class Warm(nn.Module):
     """One-way WARM as the paper writes it, with whitened features, keys and values all stored."""
 

@@ -5,7 +5,7 @@ import torch
 
 from bench import plain
 from bench.inputs import features
-from bench.measure import extra_memory
+from bench.measure import best_time, extra_memory, unit_product
 from fastproto import ops
 from fastproto.warm import WARM, warm_loss
 
@@ -51,7 +51,15 @@ def test_head(compare, step, points, dim):
 
 @each_step
 def test_head_against_compiled(compare, step):
-    compare(ours(step, 20480), target=2, compiled=literal(step, 20480, wrap=torch.compile))
+    compare(ours(step, 20480), target=2, gpu_target=2, compiled=literal(step, 20480, wrap=torch.compile))
+
+
+@each_step
+@pytest.mark.usefixtures("cpu_only")
+def test_head_against_its_floor(report, step):
+    """The floor is the head's least arithmetic, 4.6 or 8.3 GFLOP, at the rate of torch's large matrix product."""
+    floor = best_time(unit_product(), 1) * (4.6e9 if step == "inference" else 8.3e9) / (2 * 2048**3)
+    report(1e3 * best_time(ours(step, 20480), 1), "floor", 1e3 * floor, unit="ms", target=1 / 1.3)
 
 
 @each_step
