@@ -37,7 +37,7 @@ def test_import_beyond_torch(report):
 
 def test_prepare(compare, tmp_path):
     """The peer only reads and saves the rooms, as the published scripts do before they cut blocks."""
-    write_raw_s3dis(tmp_path / "raw", {f"Area_1/office_{seed}": generate_room(seed, density=6000) for seed in range(6)})
+    write_raw_s3dis(tmp_path / "raw", 6, lambda seed: generate_room(seed, density=4000))
 
     def ours():
         shutil.rmtree(tmp_path / "data", ignore_errors=True)

@@ -49,9 +49,9 @@ def write_coseg_episode(path, episode, **changes):
     torch.save(content | changes, path)
 
 
-def write_raw_s3dis(source, rooms):
+def write_raw_s3dis(source, rooms, make=lambda seed: striped_room(seed, length=3)):
     for seed in range(rooms):
-        room, folder = striped_room(seed, length=3).round(3), source / f"Area_1/office_{seed}/Annotations"
+        room, folder = make(seed).round(3), source / f"Area_1/office_{seed}/Annotations"
         folder.mkdir(parents=True)
         for label in np.unique(room[:, 6]).astype(int):
             np.savetxt(
