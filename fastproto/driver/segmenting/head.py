@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from fastproto import ops
 
-RIDGE, WIDTH = 0.02, 2.0
-METRIC_RIDGE, OFF_DIAGONAL = 0.15, 0.5
+RIDGE, WIDTH = 0.006, 4.0
+METRIC_RIDGE, OFF_DIAGONAL = 0.15, 0.75
 REACH = 20.0  # cells within which a prototype counts for more
 METRIC_PROTOTYPES = 700
 PRODUCTS = 1 << 19  # kernel values that stay in the cache

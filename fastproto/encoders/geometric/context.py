@@ -20,20 +20,31 @@ class Columns(NamedTuple):
 
     owner: Tensor  # the column of each node or column of the level below
     table: Tensor  # (columns, 4): the ground, the roof, and x and y of the centre of the columns around
+    reach: Tensor  # (columns, 8): how far the columns around reach along each bearing; none at the finest level
 
 
-def column_levels(xyz: Tensor, levels: int) -> list[Columns]:
+def bearings(normals: Tensor) -> Tensor:
+    """Return eight level directions (2, 8), four of them square to the most common walls."""
+    x, y = normals[:: max(1, len(normals) // 100_000), :2].double().unbind(1)
+    angles = torch.complex(x, y).pow(4).sum().angle() / 4 + torch.arange(8) * torch.pi / 4
+    return torch.stack([angles.cos(), angles.sin()]).float()
+
+
+def column_levels(xyz: Tensor, levels: int, directions: Tensor) -> list[Columns]:
     """Return grids of columns 2, 4, ... cells wide, over nodes that are two cells wide."""
     result, xy, low, high = [], xyz[:, :2], xyz[:, 2], xyz[:, 2]
+    ends = [xy @ direction for direction in directions.T]
     for level in range(1, levels + 1):
         columns = Groups.of_cells(xy, 2**level)
+        ends = [columns.most(values) for values in ends]
         xy, low, high = columns.mean(xy), columns.least(low), columns.most(high)
         table, near = torch.empty(len(xy), 4), torch.empty(len(xy), min(9, len(xy)), dtype=torch.int32)
         for rows, _, around in neighbourhoods(xy, 21):
             table[rows, 2:], near[rows] = functional.embedding_bag(around, xy, mode="mean"), around[:, :9]
         # An opening and a closing: they pass over what is narrower than the window, and keep slopes.
         table[:, 0], table[:, 1] = _most(-_most(-low, near), near), -_most(-_most(high, near), near)
-        result.append(Columns(columns.owner, table))
+        reach = torch.stack([_most(values, near) for values in ends], dim=1) if level > 1 else torch.empty(0)
+        result.append(Columns(columns.owner, table, reach))
     return result
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastproto.encoders.geometric.context import column_levels, stacking, surfaces
+from fastproto.encoders.geometric.context import Columns, bearings, column_levels, stacking, surfaces
 from fastproto.encoders.geometric.grid import Groups
 from fastproto.encoders.geometric.shape import LINKS, Nodes, Shapes, describe, differences
 
-LEVELS, COLUMN_LEVELS = 4, 5  # above the finest
+LEVELS, COLUMN_LEVELS = 3, 5  # above the finest
 FINE_NEIGHBOURS, NEIGHBOURS = 12, 16
 SHIFT = 0.37193  # keeps points with round coordinates off the cells' borders
 CONTRAST, TURN, STEP = 0.06, 0.1, 0.5  # each divides a link's weight by e
@@ -46,10 +46,11 @@ class GeometricEncoder:
             shapes = describe(nodes, NEIGHBOURS if level > 1 else FINE_NEIGHBOURS, links=LINKS if level == 1 else 0)
             self._levels.append((owner, shapes._replace(near=torch.empty(0))))
             if level == 1:
-                self._columns = column_levels(nodes.xyz, COLUMN_LEVELS)
+                self._bearings = bearings(shapes.planes[:, 3:])
+                self._columns = column_levels(nodes.xyz, COLUMN_LEVELS, self._bearings)
                 self._stacking = stacking(nodes.xyz, self._columns[0].owner)
-                *_, widest = self._over(torch.arange(len(nodes.xyz)), tables=False)
-                self._surfaces = surfaces(nodes, shapes, nodes.xyz[:, 2] - self._columns[-1].table[widest, 0])
+                *_, (widest, rows) = self._over(torch.arange(len(nodes.xyz)))
+                self._surfaces = surfaces(nodes, shapes, nodes.xyz[:, 2] - widest.table[rows, 0])
 
     def features(self, rows: Tensor) -> Tensor:
         """Return (rows, dim) for any nodes."""
@@ -72,18 +73,27 @@ class GeometricEncoder:
             rows = owner[rows]
             parts += [shapes.features[rows], _over_plane(xyz, shapes.planes[rows])]
         parts += [self._stacking[middle], *(table[owner[middle]] for owner, table in self._surfaces)]
-        for level, table in enumerate(self._over(middle), start=1):
+        along = xyz[:, :2] @ self._bearings
+        for level, (columns, rows) in enumerate(self._over(middle), start=1):
+            table = columns.table[rows]
             height, headroom = (z - table[:, :1]).clamp(0, 1e4), (table[:, 1:2] - z).clamp(0, 1e4)
             parts += [(height + 0.1).log(), (headroom + 0.5).sqrt()]
             if level < COLUMN_LEVELS:  # how far off centre the node is, which is large at the scan's rim
                 parts.append(((xyz[:, :2] - table[:, 2:]) / 2**level).square().sum(1, keepdim=True).sqrt().clamp_max(4))
+            if (
+                1 < level < COLUMN_LEVELS
+            ):  # how far inside the outline: a wall lies on it, and what stands before it not
+                parts.append(
+                    (columns.reach[rows] - along).amin(1, keepdim=True).clamp(0, 2 ** (level + 1)).add(1).log()
+                )
         parts += [height, height / (height + headroom + 1)]
         return torch.cat([part.float() for part in parts], dim=1)
 
-    def _over(self, rows: Tensor, tables: bool = True) -> Iterator[Tensor]:
+    def _over(self, rows: Tensor) -> Iterator[tuple[Columns, Tensor]]:
+        """Yield each level of columns, with the ones that hold the given nodes of the second grid."""
         for columns in self._columns:
             rows = columns.owner[rows]
-            yield columns.table[rows] if tables else rows
+            yield columns, rows
 
 
 def _coarser(nodes: Nodes, cell: float) -> tuple[Tensor, Nodes]:

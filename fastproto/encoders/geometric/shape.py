@@ -22,7 +22,7 @@ class Nodes(NamedTuple):
 
 
 class Shapes(NamedTuple):
-    features: Tensor  # (nodes, 7 + 2 * channels) float16; the first is the thickness over the length
+    features: Tensor  # (nodes, 7, or 8 + channels) float16; the first is the thickness over the length
     planes: Tensor  # (nodes, 6): the neighbourhood's centre and its normal
     near: Tensor  # (nodes, links) int32
 
@@ -31,9 +31,9 @@ def describe(nodes: Nodes, k: int, queries: Tensor | None = None, *, links: int 
     """Describe the k nodes nearest to each query, or to each node."""
     centres = nodes.xyz if queries is None else queries
     count, width, links = len(centres), nodes.channels.shape[1], min(links, len(nodes.xyz))
-    features, planes = torch.empty(count, 7 + 2 * width, dtype=torch.float16), torch.empty(count, 6)
+    features, planes = torch.empty(count, 7 + width + bool(width), dtype=torch.float16), torch.empty(count, 6)
     linked = torch.empty(count, links, dtype=torch.int32)
-    axes, moments = nodes.xyz.T.contiguous(), torch.cat([nodes.channels, nodes.channels.square()], dim=1)
+    axes, moments = nodes.xyz.T.contiguous(), torch.cat([nodes.channels, nodes.channels[:, :1].square()], dim=1)
     for rows, distances, near in neighbourhoods(nodes.xyz, k, queries):
         reach = distances[:, -1] + 1e-6
         order = near.T.flatten()
@@ -47,8 +47,10 @@ def describe(nodes: Nodes, k: int, queries: Tensor | None = None, *, links: int 
         features[rows, :7] = torch.stack([*spreads, normal[2].abs(), above, below, mean[2]], dim=1)
         planes[rows, :3], planes[rows, 3:], linked[rows] = centres[rows] + (mean * reach).T, normal.T, near[:, :links]
         if width:
-            first, second = functional.embedding_bag(near, moments, mode="mean").split(width, dim=1)
-            features[rows, 7:] = torch.cat([first, (second - first.square()).clamp_min(1e-5).sqrt_().sqrt_()], dim=1)
+            # The channels' means, and the texture of the first; that of hue tells scans apart more than classes.
+            means = functional.embedding_bag(near, moments, mode="mean")
+            means[:, -1].sub_(means[:, 0].square()).clamp_min_(1e-5).sqrt_().sqrt_()
+            features[rows, 7:] = means
     return Shapes(features, planes, linked)
 
 
