@@ -57,7 +57,7 @@ def read_truth(
         theirs, ours = theirs[both], ours[both]
         if np.median(np.abs(theirs - ours).max(axis=1)) > 0.01 * np.abs(ours - np.median(ours, axis=0)).mean():
             raise ValueError(f"{name} must hold the points of {query.name} in the same order, but has others")
-    return scan.labels(field, blanks)
+    return scan.labels(field if scan.label_field(field) else None, blanks)
 
 
 class Study:
@@ -140,6 +140,7 @@ class Study:
         note = f"{scan.name}: {len(scan):,} points"
         for left, kind in ((~placed, "without a position"), (aside, "withheld or noise")):
             note += f", {np.count_nonzero(left):,} of them {kind}" if left.any() else ""
+        note += "; it says that x and y are degrees, but they are too large for that" if scan.degrees else ""
         if labels is not None:
             labels = labels._replace(values=labels.values[rows], known=labels.known[rows])
             blanks = " and ".join(map(str, labels.unlabelled)) or "nothing"

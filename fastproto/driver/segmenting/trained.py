@@ -16,7 +16,7 @@ from fastproto.encoders.stratified_levels import interpolate
 from fastproto.method import Clouds
 
 STEP = 0.5  # metres: a block is two steps by two
-TILE = 200_000  # points
+TILE, TILE_SQUARES = 200_000, 400  # a tile holds this many points, or this many typical squares if that is more
 SHOTS = 16  # blocks that a class is learned from, in each support
 EXAMPLES = 256  # points of a class in each of them
 LEAST_IN_SQUARE = 16  # points in the typical square of one step
@@ -96,7 +96,7 @@ class Trained:
             return order[best], most / votes[: tile.core].sum(1)
 
         typical = int(Groups.of_cells(xyz[:, :2], STEP).size.median())
-        return crew.answer(split_into_tiles(xyz[:, :2], max(TILE, 400 * typical), 2.01 * STEP), answer)
+        return crew.answer(split_into_tiles(xyz[:, :2], max(TILE, TILE_SQUARES * typical), 2.01 * STEP), answer)
 
     def _examples(self, points: Points) -> tuple[Tensor, Tensor]:
         """Return features and labels of labelled points, from blocks around a few points of each class."""

@@ -14,15 +14,15 @@ NEEDLE = 100  # a height this many times the width means that the width is in de
 
 
 def refuse_degrees(scan: Scan, axes: np.ndarray) -> None:
-    """Raise if the file says that x and y are angles, or if it says nothing and they can hardly be lengths."""
-    verb = "has" if scan.degrees else None
-    if verb is None and scan.units is None:
-        xyz = scan.xyz[:: max(1, len(scan) // 10_000)]
-        xyz = xyz[np.isfinite(xyz).all(axis=1)][:, axes]
-        if len(xyz) > 100 and 1 < np.abs(xyz[:, :2]).max() <= 360:
-            *widths, height = np.diff(np.quantile(xyz, [0.02, 0.98], axis=0), axis=0)[0]
-            verb = "seems to have" if 0 < max(widths) < min(1, height / NEEDLE) else None
-    if verb:
+    """Raise if x and y can be angles, and either the file says that they are or they can hardly be lengths."""
+    xyz = scan.xyz[:: max(1, len(scan) // 10_000)]
+    if scan.units is not None or not len(xyz := xyz[np.isfinite(xyz).all(axis=1)][:, axes]):
+        return
+    ends = np.quantile(xyz, [0.02, 0.98], axis=0)
+    (*widths, height), (latitude, longitude) = ends[1] - ends[0], np.sort(np.abs(ends[:, :2]).max(axis=0))
+    needle = len(xyz) > 100 and longitude > 1 and 0 < max(widths) < min(1, height / NEEDLE)
+    if latitude <= 90 and longitude <= 360 and (scan.degrees or needle):
+        verb = "has" if scan.degrees else "seems to have"
         raise ValueError(f"{scan.name} {verb} x and y in degrees; project it to metres or feet first")
 
 

@@ -66,21 +66,15 @@ def stacking(xyz: Tensor, column: Tensor) -> Tensor:
 
 def surfaces(nodes: Nodes, shapes: Shapes, heights: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Grow smooth surfaces, and patches of one colour on them. Return for each kind the owners and the features."""
-    flat, index = shapes.features[:, 0] < FLAT, torch.arange(len(heights), dtype=torch.int32)
-    edges: list[list[Tensor]] = [[] for _ in range(2 if nodes.channels.shape[1] else 1)]
+    flat, (smooth, alike) = shapes.features[:, 0] < FLAT, torch.empty(2, *shapes.near.shape, dtype=torch.bool)
     for start in range(0, len(heights), BATCH):
         rows = slice(start, start + BATCH)
-        near = shapes.near[rows]
         _, step, turn, contrast = differences(nodes, shapes, rows)
-        smooth = (turn < TURN) & (step < STEP) & flat[rows, None] & flat[near]
-        for found, linked in zip(edges, (smooth, (turn < PATCH_TURN) & (contrast < CONTRAST)), strict=False):
-            found.append(
-                torch.stack([index[rows, None].expand_as(near), near])[:, linked & (near != index[rows, None])]
-            )
+        smooth[rows] = (turn < TURN) & (step < STEP) & flat[rows, None] & flat[shapes.near[rows]]
+        alike[rows] = (turn < PATCH_TURN) & (contrast < CONTRAST)
     result = []
-    while edges:
-        first, second = torch.cat(edges.pop(), dim=1)
-        parts = connect(first, second, len(heights))
+    for linked in (alike, smooth) if nodes.channels.shape[1] else (smooth,):
+        parts = connect(shapes.near, linked)
         spread = parts.mean((nodes.xyz - parts.mean(nodes.xyz)[parts.owner]).square_())
         extents = torch.stack([parts.size, spread[:, :2].sum(1), spread[:, 2]], dim=1).clamp_max(LARGE).log1p()
         ends = torch.stack([parts.least(heights), parts.most(heights)], dim=1).clamp(0, 1e4)

@@ -78,16 +78,17 @@ def neighbourhoods(points: Tensor, k: int, queries: Tensor | None = None) -> Ite
             yield slice(first + start, first + start + BATCH), distances[rows], indices[rows]
 
 
-def connect(first: Tensor, second: Tensor, count: int) -> Groups:
-    """Return the connected parts of a graph of `count` nodes with the given edges."""
-    root = torch.arange(count, dtype=first.dtype)
-    while len(first):
-        root.scatter_reduce_(0, torch.maximum(first, second).long(), torch.minimum(first, second), "amin")
-        while not torch.equal(above := root[root], root):
-            root = above
-        first, second = root[first], root[second]
-        apart = first != second
-        first, second = first[apart], second[apart]
+def connect(near: Tensor, linked: Tensor) -> Groups:
+    """Return the connected parts of a graph that joins node i to near[i, j] wherever linked[i, j]."""
+    root = torch.arange(len(near), dtype=near.dtype)
+    for ends, chosen in zip(near.unbind(1), linked.unbind(1), strict=True):
+        first, second = root, root.index_select(0, ends)
+        while len(apart := ((first != second) & chosen).nonzero()[:, 0]):
+            first, second, chosen = first[apart], second[apart], torch.tensor(True)
+            root.scatter_reduce_(0, torch.maximum(first, second).long(), torch.minimum(first, second), "amin")
+            while not torch.equal(above := root.index_select(0, root), root):
+                root = above
+            first, second = root[first], root[second]
     return Groups.of_keys(root)
 
 

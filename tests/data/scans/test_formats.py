@@ -2,35 +2,13 @@ import struct
 
 import laspy
 import numpy as np
-import pyproj
 import pytest
 from laspy.vlrs.vlrlist import VLRList
 from pypcd4 import Encoding, PointCloud
 
 from fastproto.data.scans import MAX_POINTS, convert_scan, read_scan
 from fastproto.data.scans.array import ArrayScan
-
-
-def write_las(path, cloud, *, layout=7, crs=None, **dimensions):
-    header = laspy.LasHeader(version="1.4" if layout > 5 else "1.2", point_format=layout)
-    header.offsets, header.scales = np.floor(cloud[:, :3].min(0)), np.full(3, 0.001)
-    if crs:
-        header.add_crs(pyproj.CRS(crs))
-    data = laspy.LasData(header)
-    data.xyz, data.classification = cloud[:, :3], cloud[:, 6].astype(np.uint8)
-    data.red, data.green, data.blue = cloud[:, 3:6].T.astype(np.uint16) * 257
-    for name, values in dimensions.items():
-        data[name] = values
-    data.write(path)
-    return data
-
-
-def assert_nothing_lost(before, after, labels):
-    np.testing.assert_array_equal(after.xyz, before.xyz)
-    np.testing.assert_array_equal(after.labels().values, labels)
-    for name, values in before.fields.items():
-        np.testing.assert_array_equal(after.fields.get(f"original_{name}", after.fields[name]), values)
-    assert (after.crs, after.extras) == (before.crs, before.extras)
+from tests.scans import assert_nothing_lost, write_las
 
 
 @pytest.mark.parametrize(("name", "layout"), [("a.las", 3), ("a.laz", 3), ("a.LAS", 7), ("a.laz", 8)])
