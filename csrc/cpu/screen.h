@@ -10,20 +10,35 @@
 
 namespace fastproto::ISA {
 
-FASTPROTO_INLINE float squared_distance(const float* a, const float* b, int64_t dim) {
-  Floats even{}, odd{};
+// From one row to several, which share its loads and hide each other's latency.
+template <int Count>
+FASTPROTO_INLINE void squared_distances(const float* a, const float* const* others, int64_t dim, float* out) {
+  Floats even[Count] = {}, odd[Count] = {};
   int64_t channel = 0;
   for (; channel + 2 * kLanes <= dim; channel += 2 * kLanes) {
-    const Floats first = load(a + channel) - load(b + channel);
-    const Floats second = load(a + channel + kLanes) - load(b + channel + kLanes);
-    even = fused(first, first, even);
-    odd = fused(second, second, odd);
+#pragma GCC unroll 4
+    for (int other = 0; other < Count; ++other) {
+      const Floats first = load(a + channel) - load(others[other] + channel);
+      const Floats second = load(a + channel + kLanes) - load(others[other] + channel + kLanes);
+      even[other] = fused(first, first, even[other]);
+      odd[other] = fused(second, second, odd[other]);
+    }
   }
   for (; channel < dim; channel += kLanes) {
-    const Floats rest = load_first(a + channel, dim - channel) - load_first(b + channel, dim - channel);
-    even = fused(rest, rest, even);
+#pragma GCC unroll 4
+    for (int other = 0; other < Count; ++other) {
+      const Floats rest = load_first(a + channel, dim - channel) - load_first(others[other] + channel, dim - channel);
+      even[other] = fused(rest, rest, even[other]);
+    }
   }
-  return sum_of(even + odd);
+#pragma GCC unroll 4
+  for (int other = 0; other < Count; ++other) out[other] = sum_of(even[other] + odd[other]);
+}
+
+FASTPROTO_INLINE float squared_distance(const float* a, const float* b, int64_t dim) {
+  float result;
+  squared_distances<1>(a, &b, dim, &result);
+  return result;
 }
 
 FASTPROTO_INLINE bool is_finite(const float* row, int64_t dim) { return squared_distance(row, row, dim) == 0; }

@@ -118,7 +118,7 @@ class SpatialSearch {
 
 class FeatureSearch {
  public:
-  static constexpr int64_t kQueries = 8 * kTileRows, kSpan = 1024;
+  static constexpr int64_t kQueries = 8 * kTileRows, kSpan = 1024, kStretchFloats = 1 << 15;
 
   // The cloud is kept as panels (dim + 2, kTileColumns), each contiguous.
   explicit FeatureSearch(const Cloud& cloud)
@@ -165,12 +165,20 @@ class FeatureSearch {
       for (int64_t query = 0; query < count; ++query) {
         admit(start, span, query, scratch);
         if (!scratch.found[query].crowded()) continue;
-        measure(first + query, scratch.found[query]);
+        measure(first + query, scratch.found[query], 0, cloud_.size);
         scratch.found[query].settle();
       }
     }
+    for (int64_t query = 0; query < count; ++query) tighten(query, scratch);
+    // Candidates come in the order of their rows, so the queries can share each stretch of the cloud while it is
+    // cached.
+    int64_t measured[kQueries] = {};
+    const int64_t stretch = std::max(kStretchFloats / dim, cloud_.size / cloud_.k * 16);
+    for (int64_t end = stretch; end < cloud_.size + stretch; end += stretch) {
+      for (int64_t query = 0; query < count; ++query)
+        measured[query] = measure(first + query, scratch.found[query], measured[query], end);
+    }
     for (int64_t query = 0; query < count; ++query) {
-      measure(first + query, scratch.found[query]);
       cloud_.write(first + query, scratch.found[query]);
       if (!is_finite(cloud_.queries + (first + query) * dim, dim)) cloud_.write_not_finite(first + query);
     }
@@ -195,12 +203,25 @@ class FeatureSearch {
     found.append_within(limit, scores, span, start);
   }
 
-  void measure(int64_t query, Shortlist& found) const {
-    const int64_t dim = cloud_.dim;
-    for (int64_t index = 0; index < found.size; ++index) {
-      found.values[index] =
-          squared_distance(cloud_.queries + query * dim, cloud_.points + found.rows[index] * dim, dim);
+  // The groups' bound admits about 1.4 k candidates, and their own scores give a closer one.
+  void tighten(int64_t query, Scratch& scratch) const {
+    Shortlist& found = scratch.found[query];
+    if (found.size < cloud_.k + kLanes) return;
+    store(&found.values[found.size], splat(kInfinity));
+    const float bound = bound_of_nearest(found.values.data(), round_up(found.size, kLanes), cloud_.k);
+    found.drop_above(doubt_limit(bound, scratch.queries[query][cloud_.dim], cloud_.dim));
+  }
+
+  // Measures the candidates from `index` on, four at a time, and stops at a row that is not before `end`.
+  int64_t measure(int64_t query, Shortlist& found, int64_t index, int64_t end) const {
+    const int64_t dim = cloud_.dim, last = found.size - 1;
+    for (; index <= last && found.rows[index] < end; index += 4) {
+      const float* others[4];
+      for (int other = 0; other < 4; ++other)
+        others[other] = cloud_.points + found.rows[std::min(index + other, last)] * dim;
+      squared_distances<4>(cloud_.queries + query * dim, others, dim, &found.values[index]);
     }
+    return index;
   }
 
   Cloud cloud_;

@@ -25,7 +25,7 @@ inline float bound_of_nearest(const float* values, int64_t count, int64_t k) {
   float low = least_of(lows), high = greatest_of(highs);
   int64_t admitted = within(high);
   if (admitted < k) return kInfinity;
-  for (int round = 0; round < 16 && admitted > k + k / 8 + 1; ++round) {
+  for (int round = 0; round < 16 && admitted > k + k / 16 + 2; ++round) {
     const float middle = low + (high - low) / 2;
     const int64_t found = within(middle);
     low = found < k ? middle : low;
@@ -90,9 +90,18 @@ class Shortlist {
       store(&keys_[index], (Ints)square_root(load(&values[index])));
     int32_t* ranks = keys_.data() + whole;
     size <= 40 * kLanes ? rank_by_counting(ranks) : rank_by_sorting(ranks);
+    // Candidates of one rank fill the places from that rank on, by row.
+    int32_t* taken = keys_.data();
+    std::fill_n(taken, size, 0);
     for (int64_t index = 0; index < size; ++index) {
-      sorted_values_[ranks[index]] = values[index];
-      sorted_rows_[ranks[index]] = rows[index];
+      const int32_t rank = ranks[index];
+      int32_t place = rank + taken[rank]++;
+      for (; place > rank && sorted_rows_[place - 1] > rows[index]; --place) {
+        sorted_values_[place] = sorted_values_[place - 1];
+        sorted_rows_[place] = sorted_rows_[place - 1];
+      }
+      sorted_values_[place] = values[index];
+      sorted_rows_[place] = rows[index];
     }
     values.swap(sorted_values_);
     rows.swap(sorted_rows_);
@@ -114,16 +123,24 @@ class Shortlist {
   int64_t size = 0;
 
  private:
-  // The bits of floats that are not negative order like the floats.
-  void rank_by_counting(int32_t* ranks) const {
-    for (int64_t index = 0; index < size; index += kLanes) {
-      const Ints keys = load(&keys_[index]), next_keys = keys + 1, own_rows = load(&rows[index]);
-      Ints ahead{};
-      for (int64_t other = 0; other < size; ++other) {
-        ahead = keys_[other] < (rows[other] < own_rows ? next_keys : keys) ? ahead + 1 : ahead;
-      }
-      store(ranks + index, ahead);
+  // The bits of floats that are not negative order like the floats. Equal keys get one rank.
+  template <int Vectors>
+  void count_nearer(int64_t first, int32_t* ranks) const {
+    const int32_t* keys = keys_.data();
+    Ints own[Vectors], ahead[Vectors] = {};
+    for (int part = 0; part < Vectors; ++part) own[part] = load(keys + first + part * kLanes);
+    for (int64_t other = 0; other < size; ++other) {
+#pragma GCC unroll 4
+      for (int part = 0; part < Vectors; ++part) ahead[part] = keys[other] < own[part] ? ahead[part] + 1 : ahead[part];
     }
+    for (int part = 0; part < Vectors; ++part) store(ranks + first + part * kLanes, ahead[part]);
+  }
+
+  void rank_by_counting(int32_t* ranks) const {
+    int64_t index = 0;
+    for (; index + 3 * kLanes < size; index += 4 * kLanes) count_nearer<4>(index, ranks);
+    for (; index + kLanes < size; index += 2 * kLanes) count_nearer<2>(index, ranks);
+    if (index < size) count_nearer<1>(index, ranks);
   }
 
   void rank_by_sorting(int32_t* ranks) const {
