@@ -1,0 +1,160 @@
+"""The manual's examples run, and its links hold.
+
+A page's `python` and `sh` blocks run in order, in one namespace and one folder, where `S3DIS` is a small data folder.
+Every `fastproto` command must parse. The first command of each line also runs, at a tiny size and on the CPU, if the
+files that it reads are there. Other shell commands are left alone.
+"""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+from string import Template
+
+import pytest
+
+from fastproto.driver import cli, demo
+from fastproto.driver.cli import options
+from tests.data.folders import striped_room, write_room
+
+ROOT = Path(__file__).parents[1]
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+TINY = {"--steps": 1, "--batch-size": 2, "--points": 128, "--repeats": 1, "--device": "cpu", "--precision": "float32"}
+TINY_DEMO = {"ROOM_COUNT": 2, "POINTS": 128, "PRETRAINING_STEPS": 1, "TRAINING_STEPS": 1, "REPEATS": 1}
+OUTPUTS = ("output", "json_file", "predictions_file")
+
+each_page = pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+
+
+def statements(script):
+    """Yield the words of each simple command."""
+    for line in script.replace("\\\n", " ").splitlines():
+        words = shlex.shlex(line, posix=True, punctuation_chars=";&|>")
+        words.whitespace_split = True
+        statement = []
+        for word in [*words, ";"]:
+            if word.strip(";&|>"):
+                statement.append(word)
+            elif statement:
+                yield statement[statement[0] == "do" :]
+                statement = []
+
+
+def commands(script):
+    """Yield, for each fastproto command in a script, its arguments on every turn of the loops around it."""
+    scopes = [[{}]]
+    for words in statements(script):
+        if words[:1] == ["for"]:
+            scopes.append([scope | {words[1]: value} for scope in scopes[-1] for value in words[3:]])
+        elif words == ["done"]:
+            scopes.pop()
+        elif len(words) == 1 and "=" in words[0]:
+            name, _, value = words[0].partition("=")
+            scopes[-1] = [scope | {name: Template(value).safe_substitute(scope)} for scope in scopes[-1]]
+        elif "fastproto" in words:
+            at = words.index("fastproto")
+            launcher = [word for word in words[:at] if not re.match(r"\w+=", word)]
+            if not launcher or launcher[0] in ("torchrun", "time") or launcher[-1] == "-m":
+                yield [[part for word in words[at + 1 :] for part in expanded(word, scope)] for scope in scopes[-1]]
+
+
+def expanded(word, scope):
+    return Template(word).substitute(scope).split() if "$" in word else [word]
+
+
+def flags_of(parser):
+    """Return the flags of each command."""
+    (choices,) = (action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+    return {name: set(child._option_string_actions) for name, child in choices.items()}
+
+
+@pytest.fixture
+def parser(monkeypatch):
+    """The real one, but for its look at the disk."""
+    with monkeypatch.context() as patch:
+        patch.setattr(options, "folder", Path)
+        return cli.build_parser()
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    for seed in range(2):
+        write_room(tmp_path / "S3DIS", f"corridor_{seed}", striped_room(seed))
+    for name, value in TINY_DEMO.items():
+        monkeypatch.setattr(demo, name, value)
+    monkeypatch.chdir(tmp_path)
+
+
+def parsed(parser, words):
+    try:
+        return vars(parser.parse_args(words))
+    except SystemExit as stop:
+        assert not stop.code, f"fastproto {shlex.join(words)}"
+        return {}
+
+
+def run_shell(script, parser):
+    """Return how many commands ran."""
+    ran = 0
+    for turns in commands(script):
+        arguments, words = [parsed(parser, words) for words in turns][0], turns[0]  # noqa: RUF015
+        values = [value for name, value in arguments.items() if name not in OUTPUTS]
+        read = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
+        if arguments and all(path.exists() for path in read if isinstance(path, Path)):
+            tiny = [f"{flag}={value}" for flag, value in TINY.items() if flag in flags_of(parser)[words[0]]]
+            assert cli.main([*words, *tiny, "--debug"]) == 0
+            ran += 1
+    return ran
+
+
+@each_page
+def test_examples_run(page, parser, workplace):
+    text, namespace = page.read_text(), {"__name__": "__main__"}
+    for block in FENCE.finditer(text):
+        code = re.sub(f"(?m)^{block[1]}", "", block[3])
+        if block[2] == "python":
+            exec(compile("\n" * text.count("\n", 0, block.start(3)) + code, page, "exec"), namespace)
+        elif block[2] in ("sh", "bash"):
+            run_shell(code, parser)
+        else:
+            assert not re.search(r"(?m)^(\$ |(fastproto|import|from) [a-z]+\b(?!:))", code), "mark it as sh or python"
+
+
+@each_page
+def test_commands_in_prose_exist_with_their_flags(page, parser):
+    flags = flags_of(parser)
+    for command, rest in re.findall(r"`fastproto ([a-z]+)([^`]*)`", FENCE.sub("", page.read_text())):
+        assert set(re.findall(r"--[\w-]+", rest)) <= flags[command]
+
+
+@each_page
+def test_relative_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", FENCE.sub("", page.read_text())):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", FENCE.sub("", path.read_text()))
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_loops_variables_and_launchers_are_read_as_a_shell_would():
+    script = """
+    cd fastproto && pip install .  # fastproto nothing
+    data="--data S3DIS"
+    for fold in 0 1; do
+      for way in 1; do A=1 torchrun --nproc-per-node 2 -m fastproto train $data \\
+        --output runs/${fold}_$way > log; done
+    done
+    fastproto doctor | tail
+    """
+    trainings = [["train", "--data", "S3DIS", "--output", f"runs/{fold}_1"] for fold in (0, 1)]
+    assert list(commands(script)) == [trainings, [["doctor"]]]
+
+
+def test_a_command_runs_if_its_files_are_there_and_fails_if_it_is_wrong(parser, workplace):
+    line = "fastproto pretrain --dataset s3dis --fold 0 --output run --data "
+    assert [run_shell(line + data, parser) for data in ("ScanNet", "S3DIS")] == [0, 1]
+    with pytest.raises(AssertionError, match="--epochs"):
+        run_shell(line + "ScanNet --epochs 3", parser)
