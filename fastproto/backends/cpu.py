@@ -12,7 +12,6 @@ from fastproto.backends.native import extension
 from fastproto.reference.propagation import DEGREE_FLOOR
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
-_MOST_ROWS = 2**31 - 2**12
 
 
 def instruction_sets() -> list[str]:
@@ -50,7 +49,6 @@ def status() -> list[Status]:
 
 
 def farthest_point_sample(points: Tensor, offsets: Tensor, counts: Tensor, slots: int, start: int) -> Tensor:
-    _check_rows(points)
     picks = counts.new_empty(len(counts), slots)
     _call("farthest_point_sample", points, offsets, counts, picks, len(counts), points.shape[1], slots, start)
     return picks
@@ -111,7 +109,6 @@ def two_way_distance(points: Tensor, labels: Tensor, prototypes: Tensor) -> tupl
 
 
 def knn(points: Tensor, queries: Tensor, offsets: Tensor, query_offsets: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    _check_rows(points, queries)
     results = _nearest(points, len(queries), k)
     _call("knn", points, queries, offsets, query_offsets, *results, len(offsets) - 1, points.shape[1], k)
     return results
@@ -155,7 +152,6 @@ def edge_conv_backward(
 
 
 def propagate_labels(weights: Tensor, neighbours: Tensor, seeds: Tensor, *settings: float) -> tuple[Tensor, ...]:
-    _check_rows(seeds)
     results = seeds.new_empty(seeds.shape), seeds.new_empty(len(seeds)), seeds.new_empty(())
     _call(
         "propagate_labels",
@@ -172,7 +168,6 @@ def propagate_labels(weights: Tensor, neighbours: Tensor, seeds: Tensor, *settin
 
 
 def ball_query(xyz: Tensor, offsets: Tensor, k: int, radius: float) -> Tensor:
-    _check_rows(xyz)
     indices = offsets.new_empty(len(xyz), k)
     _call("ball_query", xyz, offsets, indices, len(offsets) - 1, k, radius)
     return indices
@@ -214,7 +209,6 @@ def window_attention_backward(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[
 
 
 def neighbour_max(features: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
-    _check_rows(features)
     results = _nearest(features, len(neighbours), features.shape[1])
     _call("neighbour_max", features, neighbours, *results, *neighbours.shape, features.shape[1])
     return results
@@ -228,11 +222,6 @@ def neighbour_max_backward(grad: Tensor, neighbours: Tensor, winners: Tensor, po
 
 def _nearest(like: Tensor, *shape: int) -> tuple[Tensor, Tensor]:
     return like.new_empty(shape), like.new_empty(shape, dtype=torch.int64)
-
-
-def _check_rows(*tensors: Tensor) -> None:
-    if (rows := max(map(len, tensors))) > _MOST_ROWS:
-        raise ValueError(f"this kernel takes at most {_MOST_ROWS} points, not {rows}")
 
 
 def _call(kernel: str, *arguments: Any) -> Any:

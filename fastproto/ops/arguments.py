@@ -11,6 +11,8 @@ from torch.autograd import forward_ad
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _WIDTHS = ("dim", "hidden")
+# Kernels keep rows in int32, with room for a tile beyond the last, and the product of two axes in int64.
+_LONGEST_AXIS = 2**31 - 2**12
 
 
 class Array(NamedTuple):
@@ -102,6 +104,13 @@ def check_arrays(expected: Mapping[str, Array], values: Mapping[str, Any]) -> di
                     f"{name} must have shape ({', '.join(array.axes)}) with {rule}, not {tuple(value.shape)}"
                 )
     return sizes
+
+
+def check_lengths(sizes: Mapping[str, int]) -> None:
+    """Check that no axis is too long for the kernels."""
+    for axis, size in sizes.items():
+        if size > _LONGEST_AXIS:
+            raise ValueError(f"the axis {axis} may have at most {_LONGEST_AXIS} entries, not {size}")
 
 
 def check_offsets(name: str, offsets: Tensor, points: int) -> list[int]:

@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from fastproto.ops.arguments import as_float, as_index, as_offsets, check_offsets, check_range, floats, integers
+from fastproto.ops.arguments import (
+    as_float,
+    as_index,
+    as_offsets,
+    as_size,
+    check_offsets,
+    check_range,
+    floats,
+    integers,
+)
 from fastproto.ops.registration import operator
 
 
@@ -13,7 +22,8 @@ def cloud_groups(features: Tensor, labels: Tensor, classes: int, offsets: Tensor
     This is an op so that labels and offsets are checked in compiled code too.
     """
     features = as_float("features", features).detach()
-    return _cloud_groups(features, as_index("labels", labels), as_offsets("offsets", offsets, features), classes)
+    labels, bounds = as_index("labels", labels), as_offsets("offsets", offsets, features)
+    return _cloud_groups(features, labels, bounds, as_size("classes", classes))
 
 
 @operator(

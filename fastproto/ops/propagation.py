@@ -41,16 +41,20 @@ def propagate_labels(
     weights, seeds = as_float("weights", weights), as_float("seeds", seeds)
     if tolerance is None:
         tolerance = 1e-13 if weights.dtype == torch.float64 else 1e-7
-    if not 0 <= alpha < 1:
-        raise ValueError(f"alpha must be at least 0 and below 1, but is {alpha}")
-    if not 0 < tolerance < 1:
-        raise ValueError(f"tolerance must lie between 0 and 1, but is {tolerance}")
+    _check_settings(alpha, tolerance)
     if max_iterations is None:
         root_condition = math.sqrt((1 + alpha) / (1 - alpha))
         max_iterations = math.ceil(root_condition / 2 * math.log(2 * root_condition / tolerance))
     neighbours, iterations = as_index("neighbours", neighbours), as_size("max_iterations", max_iterations)
     scores, _, residual = _propagate_labels(weights, neighbours, seeds, alpha, tolerance, iterations)
     return Propagation(scores, residual.detach())
+
+
+def _check_settings(alpha: float, tolerance: float) -> None:
+    if not 0 <= alpha < 1:
+        raise ValueError(f"alpha must be at least 0 and below 1, but is {alpha}")
+    if not 0 < tolerance < 1:
+        raise ValueError(f"tolerance must lie between 0 and 1, but is {tolerance}")
 
 
 @operator(
@@ -64,9 +68,12 @@ def propagate_labels(
     tolerance=float,
     iterations=int,
 )
-def _propagate_labels(weights: Tensor, neighbours: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _propagate_labels(
+    weights: Tensor, neighbours: Tensor, seeds: Tensor, *settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check_settings(*settings[:2])
     check_range("neighbours", neighbours, len(neighbours))
-    return backends.run("propagate_labels", weights, neighbours, *rest)
+    return backends.run("propagate_labels", weights, neighbours, seeds, *settings)
 
 
 @gradient(_propagate_labels)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastproto.ops.arguments import Array, check_arrays, full_precision
+from fastproto.ops.arguments import Array, check_arrays, check_lengths, full_precision
 
 _LIBRARY = torch.library.Library("fastproto", "DEF")
 _SCALARS = {int: "SymInt", float: "float", bool: "bool"}
@@ -26,12 +26,16 @@ def operator(*outputs: Array | OnRequest, **inputs: Array | type) -> Callable[[C
     of an input or after an integer argument.
     """
     arrays = {name: kind for name, kind in inputs.items() if isinstance(kind, Array)}
+    given_axes = {
+        axis for output in outputs if isinstance(output, Array) for axis in output.axes if inputs.get(axis) is int
+    }
 
     def register(function: Callable[..., Any]) -> torch._ops.OpOverload:
         name = function.__name__.removeprefix("_")
 
         def run(*values: Any) -> Any:
-            check_arrays(arrays, dict(zip(inputs, values, strict=True)))
+            named = dict(zip(inputs, values, strict=True))
+            check_lengths(check_arrays(arrays, named) | {axis: named[axis] for axis in given_axes})
             with full_precision(values[0]):
                 return function(*[value.contiguous() if isinstance(value, Tensor) else value for value in values])
 

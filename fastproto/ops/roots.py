@@ -30,9 +30,7 @@ def matrix_roots(matrices: Tensor, *, ridge: float = 1e-4) -> Roots:
         matrices: (..., dim, dim). Their symmetric part is used.
         ridge: relative to the mean eigenvalue. Zero suits only matrices of full rank.
     """
-    matrices = as_float("matrices", matrices)
-    if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2] or matrices.shape[-1] == 0:
-        raise ValueError(f"matrices must have shape (..., dim, dim) with dim > 0, not {tuple(matrices.shape)}")
+    matrices = _as_squares("matrices", matrices)
     if not isinstance(ridge, (float, Real)):
         raise TypeError(f"ridge must be a number, not {type(ridge).__name__}")
     root, inverse_root = _matrix_roots(matrices.reshape(-1, *matrices.shape[-2:]), ridge)
@@ -41,9 +39,19 @@ def matrix_roots(matrices: Tensor, *, ridge: float = 1e-4) -> Roots:
 
 def root_residual(root: Tensor, inverse_root: Tensor) -> Tensor:
     """Return |root @ inverse_root - I| / |I| (Frobenius) for each pair; for a pair of zero roots, 0."""
+    root, inverse_root = _as_squares("root", root), _as_squares("inverse_root", inverse_root)
+    if inverse_root.shape != root.shape:
+        raise ValueError(f"inverse_root must have root's shape {tuple(root.shape)}, not {tuple(inverse_root.shape)}")
     identity = torch.eye(root.shape[-1], dtype=torch.float64, device=root.device)
     residual = torch.linalg.matrix_norm(root.double() @ inverse_root.double() - identity) / root.shape[-1] ** 0.5
     return torch.where(root.flatten(-2).any(-1), residual, 0).to(root.dtype)
+
+
+def _as_squares(name: str, value: Tensor) -> Tensor:
+    value = as_float(name, value)
+    if value.ndim < 2 or value.shape[-1] != value.shape[-2] or value.shape[-1] == 0:
+        raise ValueError(f"{name} must have shape (..., dim, dim) with dim > 0, not {tuple(value.shape)}")
+    return value
 
 
 @operator(_MATRICES, _MATRICES, matrices=_MATRICES, ridge=float)

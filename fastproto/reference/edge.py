@@ -52,7 +52,7 @@ def edge_conv_backward(
         grad_values = gain * (hidden @ weight.T - mean) + shift + torch.where(winners == column, grad, 0)
         grad_values = torch.where(live, grad_values, 0)
         grad_hidden = grad_values @ weight
-        grad_sums = torch.where(sums > 0, grad_hidden, slope * grad_hidden)
+        grad_sums = torch.where(live, torch.where(sums > 0, grad_hidden, slope * grad_hidden), 0)
         grad_weight += grad_values.T @ hidden
         grad_centre += grad_sums
         grad_neighbour.index_add_(0, neighbours[:, column].clamp_min(0), grad_sums)
