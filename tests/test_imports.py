@@ -9,8 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # Any other part of the package is a method.
 MAY_IMPORT = {
-    "driver": {"coseg", "methods", "encoders", "data", "ops", "backends"},
-    "coseg": {"methods", "encoders", "ops"},  # the one method that is tied to its encoder
+    "driver": {"methods", "encoders", "data", "ops", "backends"},
     "methods": {"ops"},
     "encoders": {"ops"},
     "data": {"ops"},
@@ -51,6 +50,7 @@ def test_each_layer_imports_only_those_below_it():
         for module in MODULES.keys() - {"fastproto"}
         for other in set(imports_of(ast.walk(ast.parse(MODULES[module].read_bytes())))) - {"fastproto"}
         if layer_of(other) not in {layer_of(module), *MAY_IMPORT[layer_of(module)]}
+        and not (module.startswith("fastproto.coseg") and layer_of(other) == "encoders")  # It is tied to its encoder.
     }
     assert not upward
 
