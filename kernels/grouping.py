@@ -16,17 +16,22 @@ _VALUES_PER_LAUNCH = 64
 def group(keys: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """Sort keys in -1..groups - 1, stably. Group g is order[starts[g] : starts[g + 1]]; both are int32."""
     count = keys.numel()
-    if count >= LAST_ROW.value:
-        raise ValueError(f"the GPU kernels take fewer than 2**30 pairs or edges, not {count}")
-    if groups * max(count, _count_out.tiles["KEYS"]) > COUNTING_LIMIT:
-        ordered, order = keys.flatten().int().sort(stable=True)
-        wanted = torch.arange(groups + 1, dtype=torch.int32, device=keys.device)
-        return order.int(), torch.searchsorted(ordered, wanted, out_int32=True)
+    if max(groups, 1) * max(count, _count_out.tiles["KEYS"]) > COUNTING_LIMIT:
+        return sort_into_groups(keys, groups)
     # Zeros, so that a key out of range, whose device assertion is on its way, leads to no stray read.
     order, starts = keys.new_zeros(count, dtype=torch.int32), keys.new_empty(groups + 1, dtype=torch.int32)
     splits = split_count(_count_out.cover("KEYS", count), groups + 1, target=128)
     _count_out((groups + 1, splits), keys, order, starts, count, -(-count // splits))
     return order, starts
+
+
+def sort_into_groups(keys: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """`group`, where there are many groups."""
+    if keys.numel() >= LAST_ROW.value:
+        raise ValueError(f"the GPU kernels take fewer than 2**30 pairs or edges, not {keys.numel()}")
+    ordered, order = keys.flatten().int().sort(stable=True)
+    wanted = torch.arange(groups + 1, dtype=torch.int32, device=keys.device)
+    return order.int(), torch.searchsorted(ordered, wanted, out_int32=True)
 
 
 @Kernel
@@ -55,6 +60,13 @@ def class_share(starts: tl.tensor, splits: tl.tensor, ROWS: tl.constexpr) -> tl.
     """For grid axis 0 of classes * splits: the class, and the range(first, end, step) of this split's tiles."""
     label = tl.program_id(0) // splits
     return label, tl.load(starts + label) + tl.program_id(0) % splits * ROWS, tl.load(starts + label + 1), splits * ROWS
+
+
+@triton.jit
+def edge_owners(order: tl.tensor, places: tl.tensor, end: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Return the rows of a table (rows, k) that hold the grouped edges at `places`; absent from `end` on."""
+    edges = tl.load(order + places, places < end, other=-1)
+    return edges // k | edges >> 31
 
 
 def upload(offsets: Tensor, device: torch.device) -> Tensor:

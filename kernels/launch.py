@@ -40,6 +40,13 @@ TILES: dict[str, dict[str, int]] = {
     "differentiate_edges": {"ROWS": 32, "WIDTH": 64, "DEPTH": 16, "num_warps": 8, "maxnreg": 255},
     "multiply_graph": {"ROWS": 8, "UNROLL": 4, "num_warps": 8},
     "step_solver": {"ROWS": 8, "UNROLL": 4, "PROGRAMS": 1024, "num_warps": 8},
+    "window_sums": {"ROWS": 32, "num_warps": 4},
+    "window_gradients": {"ROWS": 32, "BINS": 64, "num_warps": 4, "maxnreg": 255},
+    "fill_balls": {"ROWS": 16, "POINTS": 128, "num_warps": 8},
+    "spread_to_kernels": {"ROWS": 8, "WIDTH": 8, "KERNELS": 16, "num_warps": 1},
+    "collect_from_kernels": {"ROWS": 8, "WIDTH": 8, "KERNELS": 16, "num_warps": 1},
+    "pool": {"ROWS": 32, "WIDTH": 64, "num_warps": 4},
+    "unpool": {"ROWS": 32, "WIDTH": 64, "num_warps": 4},
 }
 # Both searches come in two sizes, by the number of neighbours that a query keeps in registers.
 FEW_NEIGHBOURS, MANY_NEIGHBOURS = {"KEPT": 32, "num_warps": 2}, {"KEPT": 256, "num_warps": 8}

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastproto import reference
 from fastproto.backends import BackendError, Status
 from fastproto.backends.native import extension
 
@@ -26,17 +25,14 @@ def accepts(tensor: Tensor) -> bool:
 
 
 def missing(kernel: str) -> str | None:
-    if kernel not in globals():
-        return f"{kernel} has no GPU kernel"
     # The sampler orders 3-D points with a Triton kernel, so it needs both.
     return _triton_fault() or (_cuda_fault() if kernel == _SAMPLER else None)
 
 
 def status() -> list[Status]:
-    lacking = ", ".join(kernel for kernel in reference.__all__ if kernel not in globals())
     lines = []
     for name, fault, ops in (
-        ("gpu (Triton)", _triton_fault(), "every op but sampling" + (lacking and f" and, in plain PyTorch, {lacking}")),
+        ("gpu (Triton)", _triton_fault(), "every op but sampling"),
         ("gpu (CUDA)", missing(_SAMPLER), "farthest point sampling"),
     ):
         lines.append(Status(name, fault is None, fault or f"{torch.cuda.get_device_name()}: {ops}"))
@@ -146,3 +142,10 @@ edge_conv = _triton("edge", "edge_conv")
 edge_conv_statistics = _triton("edge", "edge_conv_statistics")
 edge_conv_backward = _triton("edge", "edge_conv_backward")
 propagate_labels = _triton("propagation", "propagate_labels")
+window_attention = _triton("windows", "window_attention")
+window_attention_backward = _triton("windows", "window_attention_backward")
+ball_query = _triton("balls", "ball_query")
+kernel_point_sums = _triton("balls", "kernel_point_sums")
+kernel_point_sums_backward = _triton("balls", "kernel_point_sums_backward")
+neighbour_max = _triton("pooling", "neighbour_max")
+neighbour_max_backward = _triton("pooling", "neighbour_max_backward")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastproto import ops
-from tests.numerics import anisotropic, error, exact_distances
+from tests.numerics import anisotropic, assert_like_float64, error, exact_distances
 
 pytestmark = [pytest.mark.parametrize("backend", ["gpu"], indirect=True), pytest.mark.usefixtures("device")]
 
@@ -55,6 +55,19 @@ def test_searches_of_several_rounds_or_sweeps_are_exact(size, dim, k, monkeypatc
 def test_buckets_longer_than_a_warps_batch_are_sampled_exactly():
     points = torch.randint(50, (33_000, 3)).float()
     assert torch.equal(ops.farthest_point_sample(points, 4), ops.farthest_point_sample(points.double(), 4))
+
+
+def test_a_program_that_takes_several_tiles_sums_their_table_gradients(monkeypatch):
+    from fastproto._kernels import windows
+
+    monkeypatch.setattr(windows, "split_count", lambda *_, **__: 1)
+    rows = torch.arange(70)
+    geometry = torch.rand(70, 3), rows % 20, rows % 10, rows[::2], 0.5
+    assert_like_float64(
+        lambda *tensors: ops.window_attention(*tensors, *geometry),
+        torch.randn(70, 3, 1, 16),
+        torch.randn(3, 8, 1, 16, 3),
+    )
 
 
 def test_a_ridge_below_rounding_gives_the_references_roots():

@@ -25,6 +25,11 @@ def calls(device, points=300, dim=32, classes=2, slots=20):
     attention = prototypes / dim, features, labels, mean
     edges = features, floats(points, dim), neighbours, floats(dim, dim), 0.2
     edge_gradients = integers(slots, points, dim), floats(points, dim), floats(dim), floats(dim), floats(dim)
+    heads, cells = classes, integers(min(points, 20), points)
+    windows = floats(points, 3, heads, 16), floats(heads, 3, slots, 3, 16), space, cells, cells // 4
+    windows += integers(points, points // 8 + 1), 1.0, 0.25
+    window_gradients = floats(points, heads), floats(points, heads, 16), floats(points, heads)
+    geometry = space, neighbours, floats(slots, 3), 2.0
     named = {
         "farthest_point_sample-space": (space, offsets, counts, slots, 0),
         "farthest_point_sample-features": (features, offsets, counts, slots, 0),
@@ -46,5 +51,12 @@ def calls(device, points=300, dim=32, classes=2, slots=20):
         "edge_conv_statistics": edges,
         "edge_conv_backward": (*edges, *edge_gradients),
         "propagate_labels": (weights, neighbours, floats(points, classes), 0.99, 1e-7, 137),
+        "window_attention": windows,
+        "window_attention_backward": (*windows, *window_gradients),
+        "ball_query": (space, offsets, slots, 0.9),
+        "kernel_point_sums": (features, *geometry),
+        "kernel_point_sums_backward": (floats(points, dim, slots), *geometry),
+        "neighbour_max": (features, neighbours),
+        "neighbour_max_backward": (features, neighbours, integers(points, points, dim), points),
     }
     return {name: (name.split("-")[0], arguments) for name, arguments in named.items()}

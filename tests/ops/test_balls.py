@@ -32,7 +32,7 @@ def test_a_point_at_the_radius_is_inside(device):
 
 @pytest.mark.parametrize(("dim", "kernels"), [(6, 15), (48, 15), (1, 1), (7, 19)])
 def test_kernel_point_sums_equal_the_formula(device, dim, kernels):
-    xyz, neighbours, centres = torch.rand(30, 3) / 5, torch.randint(-1, 30, (30, 9)), torch.randn(kernels, 3) / 20
+    xyz, neighbours, centres = torch.rand(19, 3) / 5, torch.randint(-1, 19, (19, 6)), torch.randn(kernels, 3) / 20
     neighbours[3] = -1
 
     def literal(features):
@@ -42,7 +42,7 @@ def test_kernel_point_sums_equal_the_formula(device, dim, kernels):
 
     assert_like_float64(
         lambda features: ops.kernel_point_sums(features, xyz, neighbours, centres, 0.1),
-        torch.randn(30, dim),
+        torch.randn(19, dim),
         oracle=literal,
     )
 

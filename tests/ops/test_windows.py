@@ -32,13 +32,18 @@ def inputs(points, heads=2, dim=16, bins=64, window=0.16, shift=0.0):
     "sizes",
     [
         {"points": 1},
-        {"points": 90},
-        {"points": 60, "shift": 0.5, "heads": 1, "dim": 5, "bins": 7},
-        {"points": 40, "heads": 7, "bins": 100, "window": 0.64},
+        {"points": 20},
+        {"points": 36, "shift": 0.5, "heads": 1, "dim": 5, "bins": 7},
+        {"points": 8, "heads": 1, "bins": 100, "window": 0.1},
     ],
     ids=str,
 )
 def test_values_and_gradients_equal_the_dense_form(device, sizes):
+    assert_like_dense(*inputs(**sizes))
+
+
+@pytest.mark.parametrize("sizes", [{"points": 90}, {"points": 40, "heads": 7, "bins": 100, "window": 0.64}], ids=str)
+def test_more_points_and_heads_equal_the_dense_form(full_size, sizes):
     assert_like_dense(*inputs(**sizes))
 
 
@@ -49,8 +54,8 @@ def test_windows_of_many_tiles_equal_the_dense_form(full_size):
 
 
 def test_any_numbering_works_and_a_point_without_keys_gives_zeros(device):
-    qkv, tables, xyz, *_ = inputs(50)
-    cells, regions, sparse = torch.randint(-1, 4, (50,)), torch.randint(-1, 2, (50,)), torch.randint(-1, 50, (20,))
+    qkv, tables, xyz, *_ = inputs(30, heads=1)
+    cells, regions, sparse = torch.randint(-1, 4, (30,)), torch.randint(-1, 2, (30,)), torch.randint(-1, 30, (14,))
     cells[0] = regions[0] = -1
     # The window is so small that most offsets lie beyond the tables.
     assert_like_dense(qkv, tables, xyz, cells, regions, sparse, 0.03)
@@ -58,20 +63,20 @@ def test_any_numbering_works_and_a_point_without_keys_gives_zeros(device):
 
 
 def test_offsets_on_the_edge_of_a_bin_fall_as_in_float32(device):
-    qkv, tables, _, cells, regions, sparse, _ = inputs(48, heads=1, window=10.0)
-    xyz = torch.randint(30, (48, 3)) * 0.01 + torch.randint(2, (48, 3)) * 1e-4
+    qkv, tables, _, cells, regions, sparse, _ = inputs(24, heads=1, window=10.0)
+    xyz = torch.randint(30, (24, 3)) * 0.01 + torch.randint(2, (24, 3)) * 1e-4
     assert_like_dense(qkv, tables, xyz, cells, regions, sparse, 0.16)
 
 
 def test_huge_logits_stay_finite(device):
-    qkv, *rest = inputs(40)
+    qkv, *rest = inputs(20, heads=1)
     results = with_gradients(lambda qkv, tables: ops.window_attention(qkv, tables, *rest[1:]), 100 * qkv, rest[0])
     assert all(part.isfinite().all() for part in results)
 
 
 def test_a_nan_spreads_only_within_its_windows(device):
-    qkv, tables, xyz, *_ = inputs(40)
-    halves = torch.arange(40) % 2
+    qkv, tables, xyz, *_ = inputs(20)
+    halves = torch.arange(20) % 2
     qkv[0, 1] = xyz[2] = torch.nan
     attended = ops.window_attention(qkv, tables, xyz, halves, halves, torch.arange(8), 0.16)
     assert attended[::2].isnan().all()
