@@ -35,25 +35,26 @@ def sample_levels(xyz: Tensor, offsets: Tensor, coupled: bool) -> list[Level]:
         return torch.cat([picks.new_empty(0), *(cloud[:count] for cloud, count in zip(picks, counts, strict=True))])
 
     eighths = [[min(size // 8 + 1, size) for size in level] for level in sizes]
-    levels = [Level(xyz, torch.arange(len(xyz), device=xyz.device), offsets, first_picks(eighths[0]))]
+    numbers = torch.arange(len(xyz), device=xyz.device)
+    levels = [Level(xyz, numbers, offsets, first_picks(eighths[0]))]
     for counts, sparse_counts in zip(sizes[1:], eighths[1:], strict=True):
         rows, bounds = first_picks(counts), [0, *accumulate(counts)]
-        sparse = [
-            row for begin, count in zip(bounds, sparse_counts, strict=False) for row in range(begin, begin + count)
-        ]
-        levels.append(Level(xyz[rows], rows, offsets.new_tensor(bounds), rows.new_tensor(sparse)))
+        runs = (numbers[begin : begin + count] for begin, count in zip(bounds, sparse_counts, strict=False))
+        levels.append(Level(xyz[rows], rows, offsets.new_tensor(bounds), torch.cat([numbers[:0], *runs])))
     return levels
 
 
 def partitions(level: Level, window: float, coupled: bool) -> list[tuple[Tensor, Tensor]]:
     """Return the numbers of each point's small and large window: for even blocks, then for odd ones."""
-    xyz, sizes = level.xyz.float(), level.offsets.diff()
+    xyz, sizes = level.xyz.float(), level.offsets.diff().tolist()
     if not len(xyz):
         return [(level.rows, level.rows)] * 2
-    clouds = torch.arange(len(sizes), device="cpu").repeat_interleave(sizes).to(xyz.device)
-    parts = [xyz] if coupled else xyz.split(sizes.tolist())
+    # Everything is made on the device, as a copy from the host would wait for the sampling to finish.
+    clouds = torch.cat([level.rows.new_full((size,), cloud) for cloud, size in enumerate(sizes)])
+    parts = [xyz] if coupled else xyz.split(sizes)
     origins = torch.cat([part.amin(0).expand_as(part) for part in parts if len(part)])
-    sides, shifts = xyz.new_tensor([[1, 2, 1, 2], [0, 0, 0.5, 1]])[..., None, None] * window
+    grids = torch.arange(4, dtype=xyz.dtype, device=xyz.device)[:, None, None]
+    sides, shifts = (1 + grids % 2) * window, (grids - 1).clamp_min(0) / 2 * window  # 1 2 1 2 and 0 0 0.5 1 windows
     places = ((xyz.T + shifts - origins.T) / sides).long()  # (4, axes, points)
     spans, keys = places.amax(2, keepdim=True) + 1, clouds
     for axis in range(3):

@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 
 from fastproto import ops
 from fastproto.backends import gpu
+from fastproto.encoders.stratified import StratifiedTransformer
 from fastproto.warm import WARM, episode_distances, warm_loss
 from tests.gpu.tracing import traced
 from tests.gpu.workload import calls
@@ -51,6 +52,14 @@ def test_many_episodes_take_the_launches_of_two():
         return trace.launches, trace.torch_ops
 
     assert trace_episodes(64) == trace_episodes(2)
+
+
+def test_the_stratified_transformer_never_waits_for_the_device():
+    with torch.device("meta"):
+        encoder, points = StratifiedTransformer(), torch.empty(30_000, 6)
+    with traced() as trace:
+        encoder(points, torch.tensor([0, 20_480, 30_000])).features.sum().backward()
+    assert (trace.launches.count("window_sums"), trace.launches.count("window_gradients")) == (10, 20)
 
 
 @pytest.mark.parametrize("name", calls("meta"))
