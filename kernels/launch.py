@@ -42,7 +42,7 @@ TILES: dict[str, dict[str, int]] = {
     "step_solver": {"ROWS": 8, "UNROLL": 4, "PROGRAMS": 1024, "num_warps": 8},
     "window_sums": {"ROWS": 32, "num_warps": 4},
     "window_gradients": {"ROWS": 32, "BINS": 64, "num_warps": 4, "maxnreg": 255},
-    "fill_balls": {"ROWS": 16, "POINTS": 128, "num_warps": 8},
+    "fill_balls": {"ROWS": 16, "POINTS": 128, "num_warps": 8, "maxnreg": 255},
     "spread_to_kernels": {"ROWS": 8, "WIDTH": 8, "KERNELS": 16, "num_warps": 1},
     "collect_from_kernels": {"ROWS": 8, "WIDTH": 8, "KERNELS": 16, "num_warps": 1},
     "pool": {"ROWS": 32, "WIDTH": 64, "num_warps": 4},
