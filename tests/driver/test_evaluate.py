@@ -64,7 +64,7 @@ def test_unknown_weights_need_their_fold(tmp_path):
 @pytest.mark.parametrize(("fold", "miou"), [(0, 85.70), (1, 79.91)])
 def test_published_checkpoint_gives_the_authors_labels(real_data, fold, miou):
     golden = real_data / f"golden/classic_S{fold}"
-    report, predictions, _ = evaluate(checkpoint=real_data / f"checkpoints/qge_s3dis_S{fold}.tar", episodes=golden)
+    report, predictions = evaluate(checkpoint=real_data / f"checkpoints/qge_s3dis_S{fold}.tar", episodes=golden)[:2]
     expected = np.load(f"{golden}_qge_labels.npz")["labels"]
     assert (np.stack(list(predictions.values())) == expected).mean() >= 0.995
     assert report["miou"] == pytest.approx(miou, abs=0.2)
