@@ -1,6 +1,7 @@
 """The Stratified Transformer beside the same network on plain per-pair PyTorch.
 
-The real cloud is a part of the ScanNet scan in FASTPROTO_TEST_DATA. Both clouds have one point in each 2 cm voxel.
+The real cloud is a part of the ScanNet scan in FASTPROTO_TEST_DATA. Both clouds have at most one point in
+a 2 cm voxel. The generated one fills nearly all voxels of its surfaces, so its windows hold several times the pairs.
 """
 
 from functools import cache
@@ -57,13 +58,14 @@ def test_the_peer_is_the_same_network(request):
 
 
 @each_cloud
-def test_encoder(request, compare, source):
+def test_encoder(request, compare, device, source):
     ours, plain = ours_and_plain(cloud(request, source))
-    compare(ours, target=4, gpu_target=4, plain=plain)
+    ours()
+    compare(ours, target=4, gpu_target=4, once=device.type == "cpu", plain=plain)
 
 
 def test_encoder_with_gradients(request, compare):
-    ours, plain = ours_and_plain(cloud(request, "generated", POINTS // 4), backward=True)
+    ours, plain = ours_and_plain(cloud(request, "generated", POINTS // 8), backward=True)
     compare(ours, target=4, gpu_target=4, plain=plain)
 
 
@@ -90,11 +92,11 @@ def test_encoder_on_a_gpu(request, benchmark, report, device):
 
 
 @each_pass
-@pytest.mark.parametrize("stage", [0, 2])
-def test_window_attention(request, compare, stage, backward):
+@pytest.mark.parametrize(("stage", "points"), [(0, POINTS // 4), (2, POINTS)])
+def test_window_attention(request, compare, stage, points, backward):
     """The peer is given its list of pairs."""
-    xyz, window, heads = cloud(request, "generated")[:, :3].contiguous(), WINDOWS[stage], WIDTHS[stage] // HEAD
-    level = sample_levels(xyz, torch.tensor([0, POINTS], device="cpu"), coupled=False)[stage]
+    xyz, window, heads = cloud(request, "generated", points)[:, :3], WINDOWS[stage], WIDTHS[stage] // HEAD
+    level = sample_levels(xyz.contiguous(), torch.tensor([0, points], device="cpu"), coupled=False)[stage]
     geometry = level.xyz, *partitions(level, window, coupled=False)[1], level.sparse, window
     leaves = [torch.randn(len(level.xyz), 3, heads, HEAD), torch.randn(3, BINS, heads, HEAD, 3)]
     pairs = pair_list(*geometry, BINS)
