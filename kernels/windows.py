@@ -7,6 +7,8 @@ The backward recomputes each pair from the query's side and from the key's, so n
 its pairs by bin in registers, and one product of the tallies with the rows' vectors gives the tables' gradient.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -23,30 +25,29 @@ BY_CELL, SPARSE_BY_REGION, BY_REGION = tl.constexpr(0), tl.constexpr(1), tl.cons
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 of this size has no fraction.
 
 
-def window_attention(qkv: Tensor, tables: Tensor, *rest: Tensor | float) -> tuple[Tensor, Tensor]:
+def window_attention(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     count, _, heads, _ = qkv.shape
     attended, log_sums = qkv.new_empty(count, heads, CHANNELS.value), qkv.new_empty(count, heads)
-    grid = _window_sums.cover("ROWS", count), heads
-    _window_sums(grid, *_inputs(qkv, tables, *rest, lists=2), attended, log_sums)
+    _window_sums((_window_sums.cover("ROWS", count), heads), *_inputs(2, qkv, tables, *rest), attended, log_sums)
     return attended, log_sums
 
 
-def window_attention_backward(qkv: Tensor, tables: Tensor, *rest: Tensor | float) -> tuple[Tensor, Tensor]:
+def window_attention_backward(qkv: Tensor, tables: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """`rest` ends with the reference's log_sums, grad and baselines."""
     (count, _, heads, _), depth = qkv.shape, _window_gradients.cover("BINS", tables.shape[2])
     splits = split_count(_window_gradients.cover("ROWS", count), 2 * heads * depth, target=1024)
     # Pairs within cells and pairs across them have their own share of qkv's gradient, and each split of the tables'.
     for_qkv, for_tables = qkv.new_zeros(2, *qkv.shape), tables.new_zeros(2 * splits, *tables.shape)
-    inputs = *_inputs(qkv, tables, *rest[:-3], lists=3), *rest[-3:]
+    inputs = *_inputs(3, qkv, tables, *rest[:-3]), *rest[-3:]
     for keys in False, True:
         _window_gradients((2 * splits, heads, depth), *inputs, for_qkv, for_tables, KEYS=keys)
     return for_qkv.sum(0), for_tables.sum(0)
 
 
 def _inputs(
-    qkv: Tensor, tables: Tensor, xyz: Tensor, cells: Tensor, regions: Tensor, sparse: Tensor,
-    window: float, scale: float, *, lists: int,
-) -> tuple[Tensor | float, ...]:  # fmt: skip
+    lists: int, qkv: Tensor, tables: Tensor,
+    xyz: Tensor, cells: Tensor, regions: Tensor, sparse: Tensor, window: float, scale: float,
+) -> tuple[Any, ...]:  # fmt: skip
     """Return the kernels' first arguments. Window w of list l is group l * (count + 1) + w + 1."""
     (count, _, heads, _), bins = qkv.shape, tables.shape[2]
     is_sparse = sparse.new_zeros(count + 1, dtype=torch.bool).index_fill_(0, sparse + 1, True)[1:]
