@@ -16,7 +16,9 @@ from fastproto.data.scans.names import AXES, CHANNELS, role, with_results
 from fastproto.data.scans.scan import MAX_POINTS, Scan, check_size
 
 CHUNK = 100_000  # lines
-MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-"}
+_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?")  # of a spreadsheet's formulas
+MISSING = {"", "na", "n/a", "null", "none", "-", *map(str.lower, _ERRORS)}
+_GROUPED = re.compile(r"-?\d{1,3}([., \xa0\u202f'])\d{3}(?:\1\d{3})*(?!\1)([.,])\d+")  # in thousands, with decimals
 _FILLER = ' \t,;|"\r\n\x1a\ufeff'
 _LEICA = {4: (*AXES, "intensity"), 7: (*AXES, "intensity", *CHANNELS)}
 
@@ -33,6 +35,8 @@ class Dialect(NamedTuple):
 
     def number(self, cell: str) -> float | None:
         """Return a cell's value: NaN if it is missing, None if it is text."""
+        if (grouped := _GROUPED.fullmatch(cell)) and grouped[2] == self.decimal:
+            cell = cell.replace(grouped[1], "")
         try:
             return np.nan if cell.lower() in MISSING else float(cell.replace(self.decimal, ".").replace("\u2212", "-"))
         except ValueError:
@@ -184,7 +188,7 @@ def _write_text(file: BinaryIO, lines: Iterable[str]) -> None:
 
 def _is_row(line: str) -> bool:
     content = line.lstrip(_FILLER)
-    return bool(content) and not content.startswith(("#", "//"))
+    return bool(content) and (not content.startswith(("#", "//")) or content.startswith(_ERRORS))
 
 
 def _extend(line: str, cells: str, closing: str, padding: str) -> str:
@@ -221,7 +225,7 @@ def _find_rows(name: str, head: list[str]) -> tuple[int, Dialect]:
     width = mode([len(dialect.cells(line)) for line in list(rows.values())[-50:]] or [0])
     for index, line in rows.items():
         cells = dialect.cells(line)
-        numbers = sum(bool(cell) and dialect.number(cell) is not None for cell in cells)
+        numbers = sum(cell not in ("", "-") and dialect.number(cell) is not None for cell in cells)
         if header is None:
             found = numbers == len(cells) >= 3 or (len(cells) == width and 2 * numbers > width)
         else:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fastproto.driver.cli import options
-from fastproto.driver.cli.prepare import _labels, _names
+from fastproto.driver.cli.prepare import _classes, _labels, _names
 
 SUMMARY = "label every point of a scan, from labelled scans or from a few labels in it"
 EXAMPLE = "site.laz --support example.laz --output labelled.laz --preview labelled.png"
@@ -34,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=True,
         metavar="FILE",
         help="print each class's IoU against the same points with true labels (default: those of SCAN)",
+    )
+    parser.add_argument(
+        "--classes", type=_classes, metavar="ID=NAME,...", help="names for the table and the legend: 2=ground,6=roof"
     )
     group = parser.add_argument_group("reading")
     group.add_argument("--label-field", metavar="NAME", help="where the labels are (default: the evident field)")

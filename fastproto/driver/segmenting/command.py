@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ def segment(
     output: Name | None = None,
     preview: Name | None = None,
     truth: Source | bool = False,
+    classes: Mapping[int, str] = {},
     label_field: str | None = None,
     unlabelled: int | Sequence[int] | None = None,
     columns: str | Sequence[str] | None = None,
@@ -47,6 +48,7 @@ def segment(
         output: where to write `query` with a label and a confidence added.
         preview: where to write a picture.
         truth: print each class's IoU against these labels, or the same points labelled; True takes those of `query`.
+        classes: names by id, for the table and the legend.
         label_field: the field that holds the labels, if it is not evident.
         unlabelled: the labels that mean none: by default -1, and in LAS 0. Points with no position get the first.
         columns: what the columns of arrays and of text without a header hold.
@@ -100,18 +102,20 @@ def segment(
         answer = trained.label(lesson, crew) if trained else default.label(lesson, cell or 0, crew)
     confidence = study.fill(labels, answer)
 
+    titles = [f"{label} {classes.get(label, '')}".strip() for label in study.ids.tolist()]
+
     def write() -> None:
         if target and output:
             _write_scan(target, output, labels, confidence)
         if preview:
             from fastproto.driver.segmenting.preview import write_preview
 
-            write_preview(preview, lesson.query, labels[study.usable], study.ids)
+            write_preview(preview, lesson.query, np.searchsorted(study.ids, labels[study.usable]), titles)
 
     crew.in_main(write)
     scores = None if true is None else report.score(study.ids, labels, true, study.usable)
     if verbose or scores:
-        crew.say(report.table(study, labels, scores), always=True)
+        crew.say(report.table(study, titles, labels, scores), always=True)
     crew.say("\n".join(f"Wrote {path}" for path in (output, preview) if path))
     return (labels, confidence) if return_confidence else labels
 

@@ -36,23 +36,23 @@ def visible(xyz: np.ndarray) -> np.ndarray:
     return kept
 
 
-def write_preview(path: Path, points: Points, labels: np.ndarray, ids: np.ndarray) -> None:
-    """Draw the scan in its own colours or by height, and beside it by label."""
+def write_preview(path: Path, points: Points, labels: np.ndarray, titles: list[str]) -> None:
+    """Draw the scan in its own colours or by height, and beside it by label, which counts from 0."""
     rows = np.random.default_rng(0).choice(len(labels), min(len(labels), POINTS), replace=False)
     rows = rows[visible(points.xyz.numpy()[rows])]
-    xyz, palette = points.xyz.numpy()[rows], class_colours(len(ids))
+    xyz, palette = points.xyz.numpy()[rows], class_colours(len(titles))
     if points.colour is None:
         own = colormaps["cividis"](xyz[:, 2].argsort().argsort() / len(xyz))
     else:
         own = SHADE * points.colour.numpy()[rows] / 255
-    figure = Figure(figsize=(15, 6), layout="constrained")
-    views = {"scan": own, "labels": palette[np.searchsorted(ids, labels[rows])]}
+    figure = Figure(figsize=(14, 5), layout="constrained")
+    views = {"scan": own, "labels": palette[labels[rows]]}
     for axes, (title, colours) in zip(figure.subplots(1, 2), views.items(), strict=True):
-        draw_cloud(axes, xyz, colours, size=min(40, 300_000 / len(xyz)))
+        draw_cloud(axes, xyz, colours, size=min(40, 700_000 / len(xyz)))
         axes.set_title(title)
-    counts = np.bincount(np.searchsorted(ids, labels), minlength=len(ids))
+    counts = np.bincount(labels, minlength=len(titles))
     listed = np.sort(np.argsort(-counts, kind="stable")[:LEGEND])
-    entries = [Patch(color=palette[index], label=f"{ids[index]}  ({counts[index]:,})") for index in listed]
-    figure.legend(handles=entries, title="class (points)", loc="outside right center", ncols=1 + (len(entries) > 20))
+    entries = [Patch(color=palette[index], label=titles[index].replace("$", r"\$")) for index in listed]
+    figure.legend(handles=entries, frameon=False, loc="outside right center", ncols=1 + (len(entries) > 20))
     with atomic_write(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)

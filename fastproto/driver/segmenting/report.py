@@ -23,12 +23,13 @@ def score(ids: np.ndarray, labels: np.ndarray, truth: Labels, usable: np.ndarray
     return Scores(100 * both / either, len(true), np.unique(truth.values[known & ~scored]))
 
 
-def table(study: Study, labels: np.ndarray, scores: Scores | None) -> str:
+def table(study: Study, titles: list[str], labels: np.ndarray, scores: Scores | None) -> str:
     counts = _counts(study.ids, labels[study.usable])
-    lines = [f"{'class':>10}{'taught by':>13}{'points':>13}{'share':>9}" + (f"{'IoU':>8}" if scores else "")]
-    for index, (label, taught, count) in enumerate(zip(study.ids, study.taught, counts, strict=True)):
+    width = max(map(len, ["class", *titles]))
+    lines = [f"{'class':<{width}}{'taught by':>13}{'points':>13}{'share':>9}" + (f"{'IoU':>8}" if scores else "")]
+    for index, (title, taught, count) in enumerate(zip(titles, study.taught, counts, strict=True)):
         iou = f"{scores.ious[index]:>8.1f}".replace("nan", "  -") if scores else ""
-        lines.append(f"{label:>10}{taught:>13,}{count:>13,}{count / counts.sum():>9.1%}{iou}")
+        lines.append(f"{title:<{width}}{taught:>13,}{count:>13,}{count / counts.sum():>9.1%}{iou}")
     if scores:
         mean = f"mIoU {np.nanmean(scores.ious):.1f} on {scores.scored:,} points" if scores.scored else "No mIoU"
         untaught = ", ".join(map(str, scores.untaught))

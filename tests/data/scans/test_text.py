@@ -80,3 +80,16 @@ def test_what_is_damaged_or_ambiguous_is_refused_with_its_cause(tmp_path, conten
     (tmp_path / "a.txt").write_text(content)
     with pytest.raises(ValueError, match=message):
         read_scan(tmp_path / "a.txt").labels()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'x,y,z\n-,-,-\n"870,018.5","6,617,005.25",3.5\n#DIV/0!,2,3\n',
+        "x;y;z\n870.018,5;6.617.005,25;3,5\n#N/A;2;3\n",
+        "x;y;z\nm;m;m\n870\xa0018,5;6 617 005,25;3,5\n# a note\n;2;3\n",
+    ],
+)
+def test_a_spreadsheets_thousands_errors_and_row_of_units_are_understood(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content, encoding="utf-8")
+    np.testing.assert_array_equal(read_scan(tmp_path / "a.csv").xyz, [[870018.5, 6617005.25, 3.5], [np.nan, 2, 3]])
