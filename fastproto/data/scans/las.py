@@ -1,7 +1,9 @@
 """LAS, LAZ and COPC, through laspy. The label goes to `classification`."""
 
 import copy
-from collections.abc import Sequence
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -132,7 +134,8 @@ class LasScan(Scan):
         trailing = VLRList(record for record in header.evlrs or () if record.user_id != "copc")
         if header.version.minor == 0:
             header.version = laspy.header.Version(1, 1)  # the same layout, and the oldest that laspy writes
-        with laspy.LasWriter(file, header, self._compress, closefd=False, encoding_errors="ignore") as writer:
+        options = {"closefd": False, "encoding_errors": "ignore"}
+        with _write_errors(), laspy.LasWriter(file, header, self._compress, **options) as writer:
             for start in range(0, len(self), CHUNK):
                 rows = slice(start, start + CHUNK)
                 points = laspy.PackedPointRecord.zeros(len(source[rows]), header.point_format)
@@ -143,6 +146,15 @@ class LasScan(Scan):
                 writer.write_points(points)
             if trailing:
                 writer.write_evlrs(trailing)
+
+
+@contextmanager
+def _write_errors() -> Iterator[None]:
+    """The compressor hides why a write failed."""
+    try:
+        yield
+    except lazrs.LazrsError as error:
+        raise OSError(errno.EIO, f"could not be written, and the disk may be full ({error})") from error
 
 
 def _end_of_records(path: Path, header: laspy.LasHeader) -> int:

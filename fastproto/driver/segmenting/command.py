@@ -2,7 +2,8 @@
 
 import glob
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,19 @@ Name = str | os.PathLike[str]
 PICTURES = (".png", ".jpg", ".jpeg", ".pdf")
 
 
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Set aside the caller's default device, default type, autocast and gradients."""
+    earlier = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(earlier)
+
+
+@_plain_torch()
 def segment(
     query: Source,
     support: Source | Sequence[Source] | None = None,
@@ -91,15 +105,14 @@ def segment(
         target.check_labels(study.ids, output)
     true = None if truth is False else read_truth(scan if truth is True else truth, scan, names, label_field, blanks)
 
-    with torch.no_grad(), torch.device("cpu"):
-        lesson = study.lesson(None if scale is None else np.ravel(scale).tolist())
-        if trained:
-            study.notes += trained.check(lesson)
-        else:
-            cell = cell or default.common_cell(lesson)
-            study.notes.append(f"Cell: {cell:.3g} {study.unit}")
-        crew.say("\n".join(study.notes))
-        answer = trained.label(lesson, crew) if trained else default.label(lesson, cell or 0, crew)
+    lesson = study.lesson(None if scale is None else np.ravel(scale).tolist())
+    if trained:
+        study.notes += trained.check(lesson)
+    else:
+        cell = cell or default.common_cell(lesson)
+        study.notes.append(f"Cell: {cell:.3g} {study.unit}")
+    crew.say("\n".join(study.notes))
+    answer = trained.label(lesson, crew) if trained else default.label(lesson, cell or 0, crew)
     confidence = study.fill(labels, answer)
 
     titles = [f"{label} {classes.get(label, '')}".strip() for label in study.ids.tolist()]

@@ -13,22 +13,24 @@ from fastproto.encoders.geometric import GeometricEncoder, choose_cell
 TILE = 150_000  # nodes
 OVERLAP = 24.0  # cells: several times the distance that a score spreads
 SAMPLE = 2000  # nodes that stand for the query
-PROTOTYPES = 2000
+PROTOTYPES, LEAST_IN_CLASS, MOST_IN_CLASS = 2000, 4, 300
 # Each pair is for labels from other scans, and for the scan's own.
 ALPHA, PRIOR = (0.98, 0.95), (0.03, 0.06)
 GIVEN = 10.0  # the score of a node's own label, beside about 1 from the head
-TEMPERATURE = 0.12
+TEMPERATURE, TOLERANCE = 0.12, 3e-3
 # Brightness, red against green, and yellow against blue.
-OPPONENTS = torch.tensor([[1 / 3, 2, 1], [1 / 3, -2, 1], [1 / 3, 0, -2]]) / 255
+OPPONENTS = ((1 / 3, 2, 1), (1 / 3, -2, 1), (1 / 3, 0, -2))
 
 
 def label(lesson: Lesson, cell: float, crew: Crew) -> Answer:
     """Label the query on a grid of the given cell."""
-    examples = [_examples(_encode(points, cell), points, lesson) for points in lesson.supports]
+    each = min(MOST_IN_CLASS, max(LEAST_IN_CLASS, PROTOTYPES // lesson.classes))
+    examples = [_examples(_encode(points, cell), points, each) for points in lesson.supports]
     encoder = _encode(lesson.query, cell)
     own, xyz = lesson.query.labels is not None, encoder.nodes.xyz
-    examples = examples or [_examples(encoder, lesson.query, lesson)]
-    prototypes, labels, places = map(torch.cat, zip(*examples, strict=True))
+    found = [torch.cat(parts) for parts in zip(*examples or [_examples(encoder, lesson.query, each)], strict=True)]
+    kept = _draw_by_class(found[1], each)
+    prototypes, labels, places = (values[kept] for values in found)
     sampled = _draw(len(xyz), SAMPLE)
     sample = encoder.features(sampled)
     head = KernelHead(prototypes, labels, lesson.classes, sample, places if own else None)
@@ -45,7 +47,13 @@ def label(lesson: Lesson, cell: float, crew: Crew) -> Answer:
         seeds = torch.cat([head(patch.features, xyz[tile.rows]), torch.ones(len(tile.rows), 1)], dim=1)
         known = (given[tile.rows] >= 0).nonzero()[:, 0]
         seeds[known, given[tile.rows[known]]] += GIVEN
-        spread = ops.propagate_labels(patch.neighbours, patch.weights, seeds, alpha=ALPHA[own], tolerance=3e-3).scores
+        spread, residual = ops.propagate_labels(
+            patch.neighbours, patch.weights, seeds, alpha=ALPHA[own], tolerance=TOLERANCE
+        )
+        if not residual <= 2 * TOLERANCE:
+            raise ValueError(
+                f"the scores do not settle on a cell of {cell:g}; choose one that suits the scan with --cell"
+            )
         scores = spread[: tile.core, :-1] / spread[: tile.core, -1:] + prior
         confidence, best = (scores / TEMPERATURE).softmax(1).max(1)
         return best.int(), confidence
@@ -61,19 +69,24 @@ def common_cell(lesson: Lesson) -> float:
 
 
 def _encode(points: Points, cell: float) -> GeometricEncoder:
-    colour = torch.empty(len(points.xyz), 0) if points.colour is None else points.colour.float() @ OPPONENTS
-    return GeometricEncoder(points.xyz, torch.column_stack([colour, *points.signals]), cell)
+    rgb, opponents = points.colour, torch.tensor(OPPONENTS) / 255
+    channels = torch.column_stack([points.xyz[:, :0] if rgb is None else rgb.float() @ opponents, *points.signals])
+    return GeometricEncoder(points.xyz, channels, cell)
 
 
-def _examples(encoder: GeometricEncoder, points: Points, lesson: Lesson) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the features, labels and places of as many nodes of each class as it has, up to an equal share."""
+def _examples(encoder: GeometricEncoder, points: Points, each: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the features, labels and places of up to `each` nodes of each class."""
     assert points.labels is not None
     count, known = len(encoder.nodes.xyz), points.labels >= 0
-    keys = np.sort((points.labels[known].long() * count + encoder.owner[known]).numpy())
-    each = max(4, PROTOTYPES // lesson.classes // max(1, len(lesson.supports)))
-    groups = np.split(keys, np.searchsorted(keys, np.arange(1, lesson.classes) * count))
-    chosen = torch.cat([torch.from_numpy(group)[_draw(len(group), each)] for group in groups]).unique()
+    # Sorting makes the draw independent of the order of the points.
+    keys = torch.from_numpy(np.sort((points.labels[known].long() * count + encoder.owner[known]).numpy()))
+    chosen = keys[_draw_by_class(keys // count, each)].unique()
     return encoder.features(chosen % count), chosen // count, encoder.nodes.xyz[chosen % count]
+
+
+def _draw_by_class(labels: Tensor, each: int) -> Tensor:
+    groups = labels.argsort(stable=True).split(labels.bincount().tolist())
+    return torch.cat([rows[_draw(len(rows), each)] for rows in groups])
 
 
 def _draw(size: int, count: int) -> Tensor:

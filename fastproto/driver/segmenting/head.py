@@ -1,5 +1,7 @@
 """A prototype head that is fitted in closed form: a kernel over labelled prototypes, in a metric learned from them."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -35,20 +37,27 @@ class KernelHead:
         self._metric = scale @ _stretch((prototypes[few] - self._mean) @ scale, targets[few])
         self._metric /= _width((prototypes - self._mean) @ self._metric)
         self._prototypes = (prototypes - self._mean) @ self._metric
-        self._weights = _solve(self._kernel(prototypes, places), targets)
+        # Among prototypes all over a large scan, float32 would lose the short distances.
+        self._weights = _solve(self._kernel(prototypes, None if places is None else places.double()), targets).T
 
     def __call__(self, features: Tensor, places: Tensor) -> Tensor:
         """Return scores (points, classes): near 1 for a point's class and 0 for the others, less a constant."""
-        batch = max(256, PRODUCTS // len(self._prototypes))
+        batch = max(512, PRODUCTS // len(self._prototypes))
         parts = zip(features.split(batch), places.split(batch), strict=True)
-        return torch.cat([self._kernel(*part) @ self._weights for part in parts])
+        return torch.cat([self._weights @ self._kernel(*part) for part in parts], dim=1).T
 
     def _kernel(self, features: Tensor, places: Tensor | None) -> Tensor:
-        kernel = torch.cdist((features - self._mean) @ self._metric, self._prototypes).neg_().exp_()
+        """Return (prototypes, points)."""
+        kernel = _decay(torch.cdist(self._prototypes, (features - self._mean) @ self._metric), 1)
         if self._places is None or places is None:
             return kernel
-        nearness = torch.cdist(places - places[0], self._places - places[0]).div_(-REACH).clamp_min_(-30).exp_()
-        return kernel.addcmul_(kernel, nearness)
+        apart = torch.cdist(self._places - places[:1], places - places[:1]).float().clamp_max_(30 * REACH)
+        return kernel.addcmul_(kernel, _decay(apart, REACH))
+
+
+def _decay(distances: Tensor, length: float) -> Tensor:
+    """Return exp(-distances / length), in place. PyTorch's exp2 is the faster of the two."""
+    return distances.mul_(-math.log2(math.e) / length).exp2_()
 
 
 def _width(points: Tensor) -> Tensor:

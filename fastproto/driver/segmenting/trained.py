@@ -47,7 +47,7 @@ class Squares:
 
 
 class Trained:
-    """The most common class takes the part of the method's background."""
+    """Of two classes the more common is the method's background. With more, each is a way, and there is none."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
         weights = read_weights(path)
@@ -74,8 +74,9 @@ class Trained:
         features, labels = map(torch.cat, zip(*(self._examples(points) for points in teachers), strict=True))
         counts = torch.cat([points.labels for points in teachers if points.labels is not None]).add(1).bincount()[1:]
         order = counts.argsort(descending=True, stable=True)
-        ways = order.argsort()[labels].to(self._device)
-        support = Clouds(features, ways, torch.tensor([0, len(ways)]), lesson.classes - 1)
+        first = int(lesson.classes > 2)
+        ways = order.argsort()[labels].to(self._device) + first
+        support = Clouds(features, ways, torch.tensor([0, len(ways)]), lesson.classes - 1 + first)
         prototypes, xyz = self._model.method.prototypes(support), lesson.query.xyz
 
         def answer(tile: Tile) -> tuple[Tensor, Tensor]:
@@ -83,7 +84,7 @@ class Trained:
             for corner in squares.blocks_over(tile.core):
                 places = squares.block(corner)
                 found, sources, targets = self._encode(lesson.query, tile.rows[places])
-                logits = self._model.method.logits(prototypes, found)
+                logits = self._model.method.logits(prototypes, found)[:, first:]
                 if not logits.amax(1).isfinite().all():
                     raise ValueError(f"{self.path} gives logits that are not finite")
                 # Methods differ in the unit of their logits.

@@ -51,6 +51,17 @@ def test_the_querys_labels_colour_depth_and_array_type_change_nothing(site, exam
         np.testing.assert_array_equal(segment(query, example), expected)
 
 
+def test_the_callers_torch_settings_change_nothing(site, example):
+    expected = segment(site, example)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu"), torch.device("meta"):
+            np.testing.assert_array_equal(segment(site, example), expected)
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_origin_unit_and_vertical_axis_hardly_matter(site, example):
     expected, millimetres = segment(site, example), np.array([1000, 1000, 1000, 1, 1, 1, 1])
     feet, y_up = np.array([1 / 0.3048] * 3 + [1] * 4), [1, 2, 0, 3, 4, 5, 6]
