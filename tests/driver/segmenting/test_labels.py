@@ -6,6 +6,7 @@ import torch
 
 from fastproto import segment
 from fastproto.data.rooms import generate_room
+from fastproto.driver.checkpoints import CHECKPOINT, read_checkpoint, write_checkpoint
 from fastproto.driver.segmenting import default, trained
 from fastproto.driver.segmenting.tiles import split_into_tiles
 from tests.scans import clicked, mean_iou
@@ -147,3 +148,10 @@ def test_a_checkpoints_labels_depend_neither_on_tiles_nor_on_the_querys_labels(c
     np.testing.assert_array_equal(segment(corner, corner, checkpoint=warm_run, device="cpu"), whole)
     with pytest.raises(ValueError, match="--scale"):
         segment(corner * [1000, 1000, 1000, 1, 1, 1, 1], corner, checkpoint=warm_run, device="cpu")
+
+
+def test_coseg_is_refused(corner, warm_run, tmp_path):
+    checkpoint = read_checkpoint(warm_run / CHECKPOINT)
+    write_checkpoint(tmp_path / CHECKPOINT, checkpoint._replace(settings=checkpoint.settings | {"method": "coseg"}))
+    with pytest.raises(ValueError, match="COSeg, which is tied to its number of classes"):
+        segment(corner, corner, checkpoint=tmp_path)
