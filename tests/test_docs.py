@@ -1,8 +1,8 @@
 """The manual's examples run, and its links hold.
 
 A page's `python` and `sh` blocks run in order, in one namespace and one folder, where `S3DIS` is a small data folder.
-Every `fastproto` command must parse. The first command of each line also runs, at a tiny size and on the CPU, if the
-files that it reads are there. Other shell commands are left alone.
+Every `fastproto` command must parse. It also runs, tiny, on the CPU and on the first turn of its loops, if the files
+that it reads are there or are one of the two usual runs. Other shell commands are left alone.
 """
 
 import argparse
@@ -21,7 +21,11 @@ ROOT = Path(__file__).parents[1]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 TINY = {"--steps": 1, "--batch-size": 2, "--points": 128, "--repeats": 1, "--device": "cpu", "--precision": "float32"}
 TINY_DEMO = {"ROOM_COUNT": 2, "POINTS": 128, "PRETRAINING_STEPS": 1, "TRAINING_STEPS": 1, "REPEATS": 1}
-OUTPUTS = ("output", "json_file", "predictions_file")
+OUTPUTS = ("output", "json_file", "predictions_file", "preview")
+USUAL_RUNS = {
+    "runs/encoder": "fastproto pretrain --data S3DIS --dataset s3dis --fold 0 --output runs/encoder",
+    "runs/warm": "fastproto train --data S3DIS --encoder-weights runs/encoder --output runs/warm",
+}
 
 each_page = pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
@@ -99,10 +103,14 @@ def run_shell(script, parser):
     """Return how many commands ran."""
     ran = 0
     for turns in commands(script):
-        arguments, words = [parsed(parser, words) for words in turns][0], turns[0]  # noqa: RUF015
-        values = [value for name, value in arguments.items() if name not in OUTPUTS]
-        read = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
-        if arguments and all(path.exists() for path in read if isinstance(path, Path)):
+        arguments, *_ = (parsed(parser, words) for words in turns)
+        values = [
+            value if isinstance(value, list) else [value] for key, value in arguments.items() if key not in OUTPUTS
+        ]
+        read = [path for paths in values for path in paths if isinstance(path, Path)]
+        if arguments and all(path.exists() or str(path) in USUAL_RUNS for path in read):
+            ran += sum(run_shell(USUAL_RUNS[str(path)], parser) for path in read if not path.exists())
+            words = turns[0]
             tiny = [f"{flag}={value}" for flag, value in TINY.items() if flag in flags_of(parser)[words[0]]]
             assert cli.main([*words, *tiny, "--debug"]) == 0
             ran += 1
