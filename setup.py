@@ -31,7 +31,7 @@ INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-mavx2 -mfma -mavx512f -mavx512dq -mavx512vl"}
 CXX_FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -Wno-psabi"
-ARCHITECTURES = "8.0;9.0"
+ARCHITECTURES, OLDEST_ARCHITECTURE = "8.0;9.0", 80
 WITHOUT_CUDA = "FASTPROTO_CUDA=0 builds without nvcc; on a GPU, farthest point sampling then runs in plain PyTorch."
 
 
@@ -51,9 +51,12 @@ def architecture_flags() -> str:
     entries = [re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry) for entry in re.split(r"[;,\s]+", listed.strip("; "))]
     if not all(entries):
         raise SystemExit(f"TORCH_CUDA_ARCH_LIST must hold numbers such as {ARCHITECTURES!r}, not {listed!r}")
-    numbers = sorted({int(entry[1] + entry[2]) for entry in entries if entry})
-    flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
-    return " ".join([*flags, f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}"])
+    named = [(int(entry[1] + entry[2]), entry[3]) for entry in entries if entry]
+    # Containers often list old cards, which our kernels do not serve and a recent nvcc refuses.
+    numbers = sorted({number for number, _ in named if number >= OLDEST_ARCHITECTURE}) or [OLDEST_ARCHITECTURE]
+    with_ptx = {max(number, OLDEST_ARCHITECTURE) for number, ptx in named if ptx} | {numbers[-1]}
+    codes = [(number, "sm") for number in numbers] + [(number, "compute") for number in sorted(with_ptx)]
+    return " ".join(f"-gencode=arch=compute_{number},code={kind}_{number}" for number, kind in codes)
 
 
 def cuda_libraries(nvcc: str) -> str:
