@@ -16,7 +16,7 @@ def codes(monkeypatch):
 
     def codes(listed):
         monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-        return " ".join(re.findall(r"code=(\w+)", flags()))
+        return " ".join(re.findall(r",code=(\w+)", flags()))
 
     return codes
 

@@ -74,13 +74,15 @@ def run(kernel: str, *arguments: Any) -> Any:
 
 def status() -> list[Status]:
     """Return which back ends are present, and why."""
+    if _forced:
+        _checked(_forced)
     lines = [Status("reference", True, f"plain PyTorch {torch.__version__}")]
     return lines + [line for name in NAMES[1:] for line in _module(name).status()]
 
 
 def _checked(name: str) -> str:
     if name not in NAMES:
-        raise ValueError(f"the back end must be one of {', '.join(NAMES)}, not {name!r}")
+        raise ValueError(f"the back end (FASTPROTO_BACKEND) must be one of {', '.join(NAMES)}, not {name!r}")
     return name
 
 

@@ -86,6 +86,8 @@ class Blocks:
                 return [(np.array(known[1]), None, _NO_ROWS)]
             points = _open(path)
             whole = class_counts(points, path, dataset)
+            if points[:, 3:6].max() <= 1 and (points[:, 3:6] % 1).any():
+                raise ValueError(f"{path} has colours from 0 to 1; they must go from 0 to 255")
             if ready:
                 return [(whole, None, _NO_ROWS)]
             origin, bins = room_origin(points), points[:, 6].astype(np.int64) + 1

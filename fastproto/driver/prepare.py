@@ -48,8 +48,11 @@ def prepare(
     """
     if not source.exists():
         raise ValueError(f"{source} does not exist")
-    if (dataset != SCANS and (classes or folds or reading)) or (dataset != "scannet" and label_table):
-        raise ValueError(f"an option that was given is not for {dataset}; see `fastproto prepare --help`")
+    for_scans = [name for name, value in {"classes": classes, "fold": folds, **reading}.items() if value]
+    if for_scans and dataset != SCANS:
+        raise ValueError(f"--{for_scans[0].replace('_', '-')} is for {SCANS}, not for {dataset}")
+    if label_table and dataset != "scannet":
+        raise ValueError(f"--label-table is for scannet, not for {dataset}")
     require_writable(data / DESCRIPTION)
     with _pool(workers or min(os.cpu_count() or 1, MAX_WORKERS)) as in_parallel:
         if dataset == SCANS:

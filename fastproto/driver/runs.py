@@ -38,6 +38,7 @@ class RunFolder:
         require_run_folder(self.path, resume=resume)
         if not (self.path / CHECKPOINT).exists():
             write_checkpoint(self.path / CHECKPOINT, fresh)
+            self._stack.callback(self._remove_if_unstarted)
         saved = read_checkpoint(self.path / CHECKPOINT)
         was, now = saved.settings, fresh.settings
         if changes := [
@@ -49,6 +50,12 @@ class RunFolder:
             log.seek(0)
             log.truncate(sum(len(log.readline()) for _ in range(saved.step)))
         return saved
+
+    def _remove_if_unstarted(self) -> None:
+        """A run that fails in its first step, for want of memory say, must not block the corrected command."""
+        if not (self.path / METRICS).exists() or not (self.path / METRICS).stat().st_size:
+            (self.path / METRICS).unlink(missing_ok=True)
+            (self.path / CHECKPOINT).unlink()
 
     def log(self, record: dict[str, Any]) -> None:
         with named_errors(self.path / METRICS), (self.path / METRICS).open("a") as log:

@@ -11,6 +11,7 @@ from fastproto.driver import cli
 from fastproto.driver.checkpoints import CHECKPOINT, read_checkpoint
 from fastproto.driver.cli import options
 from fastproto.methods import METHODS
+from tests.data.folders import striped_room, write_room
 
 ROOT = Path(__file__).parents[2]
 TRAIN = "train --data {data} --encoder-weights {encoder} --output {out} --points 128 --steps 2"
@@ -69,6 +70,16 @@ def test_set_takes_numbers_words_and_switches(run, tmp_path):
     assert chosen.items() >= {"tokens": 4, "alignment": "centre", "restore": False, "ridge": 0.01}.items()
 
 
+def test_a_run_that_fails_in_its_first_step_does_not_block_the_corrected_command(run):
+    assert "allocate" in run(f"{TRAIN} --points {2**50}")[2]
+    assert run(TRAIN)[0] == 0
+
+
+def test_colours_from_0_to_1_are_refused(run, tmp_path):
+    write_room(tmp_path / "scaled", "room", striped_room(length=3) / [1, 1, 1, 255, 255, 255, 1])
+    assert "colours from 0 to 1" in run(TRAIN + " --data {tmp}/scaled")[2]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -83,6 +94,8 @@ def test_set_takes_numbers_words_and_switches(run, tmp_path):
         (TRAIN + " --output {warm}", "already holds a run"),
         (TRAIN + " --output {warm}/metrics.jsonl", "not a writable folder"),
         (TRAIN + " --steps 0", "1 or more"),
+        (TRAIN + " --steps 1e3", "whole number"),
+        ("prepare s3dis {data} {out} --label-field kind", "--label-field is for scans"),
         (TRAIN + " --rate nan", "0 or more"),
         (TRAIN + " --ways 7", "7 ways"),
         (TRAIN + " --shots 50", "too few blocks"),

@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = "; the same command continues" if command in ("prepare", "study") else hint
         print(f"fastproto {command}: interrupted{hint}", file=sys.stderr)
         return 130
-    except (ValueError, OSError, RuntimeError, ImportError, MemoryError) as error:
+    except (ValueError, OSError, RuntimeError, ImportError, MemoryError, OverflowError) as error:
         if debug:
             raise
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ Options = argparse._ActionsContainer
 
 def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not least <= kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be {least} or more, not {text}")
-        return kind(text)
+        with suppress(ValueError):
+            if least <= kind(text) < math.inf:
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number, {least} or more, not {text}")
 
     return number
 
