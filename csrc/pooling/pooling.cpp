@@ -14,12 +14,13 @@ void neighbour_max(const float* features, const int64_t* neighbours, float* maxi
       for (int64_t channel = 0; channel < dim; channel += kLanes) {
         Floats best = splat(-kInfinity);
         Ints rows = splat(-1);
-        for (const int64_t* row = neighbours + (query + 1) * k; row-- != neighbours + query * k;) {
-          if (*row < 0) continue;
-          const Floats values = load_first(features + *row * dim + channel, dim - channel);
+        for (int64_t edge = (query + 1) * k; edge-- > query * k;) {
+          const int64_t row = neighbours[edge];
+          if (row < 0) continue;
+          const Floats values = load_first(features + row * dim + channel, dim - channel);
           const Floats next = values != values ? values : greater(values, best);
-          rows = next != next ? (values != values ? splat(int32_t(*row)) : rows)
-                              : (values == next ? splat(int32_t(*row)) : rows);
+          rows = next != next ? (values != values ? splat(int32_t(row)) : rows)
+                              : (values == next ? splat(int32_t(row)) : rows);
           best = next;
         }
         store_first(maximum + query * dim + channel, best, dim - channel);
