@@ -10,7 +10,17 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- Written by bench/page.py -->"
-NOT_PEERS = ("limit", "floor", "inside the model", "warm", "one by one")
+NOT_PEERS = (
+    "limit",
+    "floor",
+    "inside the model",
+    "warm",
+    "one by one",
+    "3 minutes",
+    "4 GB",
+    "ten times 1 million points",
+    "forest, 100 - mIoU",
+)
 
 
 def parse(row):

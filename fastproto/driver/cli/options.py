@@ -46,6 +46,28 @@ def option(text: str) -> tuple[str, Any]:
         return name.replace("-", "_"), value
 
 
+def name_list(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def label_list(text: str) -> list[int]:
+    try:
+        return [int(name) for name in name_list(text)]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"labels are whole numbers, not {text}") from None
+
+
+def class_names(text: str) -> dict[int, str]:
+    classes, label = {}, -1
+    for entry in name_list(text):
+        number, _, name = entry.rpartition("=")
+        label = label_list(number)[0] if number else label + 1
+        if label in classes or not name:
+            raise argparse.ArgumentTypeError(f"the label {label} needs exactly one name")
+        classes[label] = name.strip()
+    return classes
+
+
 def add_benchmark(group: Options, *, required: bool) -> None:
     """`required` is for a command that has no weights to take the fold from."""
     source = "what --data was prepared as" + ("" if required else ", else that of the weights")

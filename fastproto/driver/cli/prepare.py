@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("scans")
     group.add_argument(
         "--classes",
-        type=_classes,
+        type=options.class_names,
         metavar="ID=NAME,...",
         help="such as 3=pipe,7=valve; a name without ID follows the one before, from 0 (default: the labels found)",
     )
@@ -34,16 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fold",
         dest="folds",
         action="append",
-        type=_names,
+        type=options.name_list,
         metavar="NAME,...",
         help="the test classes of one fold; repeatable. Given once, the other classes form fold 1 "
         "(default: two folds that take the classes in turn)",
     )
     group.add_argument("--label-field", metavar="NAME", help="where the labels are (default: the evident field)")
     group.add_argument(
-        "--columns", type=_names, metavar="NAME,...", help="of files without a header: x,y,z,r,g,b,label"
+        "--columns", type=options.name_list, metavar="NAME,...", help="of files without a header: x,y,z,r,g,b,label"
     )
-    group.add_argument("--unlabelled", type=_labels, metavar="ID,...", help="labels that mean none (default: -1)")
+    group.add_argument(
+        "--unlabelled", type=options.label_list, metavar="ID,...", help="labels that mean none (default: -1)"
+    )
     group.add_argument(
         "--scale", type=options.at_least(1e-9, float), metavar="X", help="metres per unit (default: the file's, else 1)"
     )
@@ -53,25 +55,3 @@ def run(**arguments: Any) -> None:
     from fastproto.driver.prepare import prepare
 
     prepare(**arguments)
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
-def _labels(text: str) -> list[int]:
-    try:
-        return [int(name) for name in _names(text)]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"labels are whole numbers, not {text}") from None
-
-
-def _classes(text: str) -> dict[int, str]:
-    classes, label = {}, -1
-    for entry in _names(text):
-        number, _, name = entry.rpartition("=")
-        label = _labels(number)[0] if number else label + 1
-        if label in classes or not name:
-            raise argparse.ArgumentTypeError(f"the label {label} needs exactly one name")
-        classes[label] = name.strip()
-    return classes

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from fastproto.driver.cli import options
-from fastproto.driver.cli.prepare import _classes, _labels, _names
 
 SUMMARY = "label every point of a scan, from labelled scans or from a few labels in it"
 EXAMPLE = "site.laz --support example.laz --output labelled.laz --preview labelled.png"
@@ -36,18 +35,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print each class's IoU against the same points with true labels (default: those of SCAN)",
     )
     parser.add_argument(
-        "--classes", type=_classes, metavar="ID=NAME,...", help="names for the table and the legend: 2=ground,6=roof"
+        "--classes",
+        type=options.class_names,
+        metavar="ID=NAME,...",
+        help="names for the table and the legend: 2=ground,6=roof",
     )
     group = parser.add_argument_group("reading")
     group.add_argument("--label-field", metavar="NAME", help="where the labels are (default: the evident field)")
     group.add_argument(
         "--unlabelled",
-        type=_labels,
+        type=options.label_list,
         metavar="ID,...",
         help="labels that mean none (default: -1; in LAS 0, and 1 too among SCAN's own)",
     )
     group.add_argument(
-        "--columns", type=_names, metavar="NAME,...", help="of files without a header: x,y,z,intensity,label"
+        "--columns", type=options.name_list, metavar="NAME,...", help="of files without a header: x,y,z,intensity,label"
     )
     group.add_argument(
         "--scale",
