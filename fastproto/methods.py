@@ -72,3 +72,5 @@ def _check_type(option: str, value: Any, default: Any) -> None:
     wanted, types = kinds[type(default)]
     if not isinstance(value, types) or isinstance(value, bool) != isinstance(default, bool):
         raise ValueError(f"{option} must be {wanted}, not {value!r}")
+    if isinstance(value, int) and abs(value) >= 2**31:
+        raise ValueError(f"{option} must be below 2**31, not {value}")

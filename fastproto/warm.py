@@ -176,6 +176,8 @@ class WarmMethod(Method):
         simplification: float = 0.5,
     ) -> None:
         super().__init__()
+        if not 0 <= simplification < torch.inf:
+            raise ValueError(f"simplification must be at least 0, but is {simplification}")
         self.warm = WARM(dim, tokens, alignment=alignment, restore=restore, ridge=ridge)
         self.simplification = simplification
 

@@ -42,7 +42,7 @@ def test_command_line_offers_every_method():
     assert set(options.METHODS) == {*METHODS, "coseg"}
 
 
-@pytest.mark.parametrize("command", ["demo", "prepare", "pretrain", "train", "evaluate", "doctor"])
+@pytest.mark.parametrize("command", cli.COMMANDS)
 def test_help_ends_in_an_example_that_parses(command, run, tmp_path, monkeypatch):
     status, out, _ = run(f"{command} --help")
     assert status == 0
@@ -84,6 +84,9 @@ def test_colours_from_0_to_1_are_refused(run, tmp_path):
     ("line", "cause"),
     [
         ("", "required: COMMAND"),
+        (f"{TRAIN} --set simplification=-1", "simplification must be at least 0"),
+        (f"{TRAIN} --set tokens={10**24}", "tokens must be below"),
+        ("study tokens --data {data} --encoder-weights {encoder} --output {out} --ways 9", "9 ways"),
         ("train --data {data}", "required: --output"),
         ("pretrain --data {tmp} --dataset s3dis --fold 0 --output {out}", "holds neither"),
         ("pretrain --data {data} --dataset s3dis --fold 2 --output {out}", "folds 0 to 1"),
