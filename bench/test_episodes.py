@@ -98,7 +98,7 @@ def test_dgcnn(compare, device, step, clouds, points):
 
 @pytest.mark.parametrize("points", [2048, 20480])
 @pytest.mark.parametrize("step", ["inference", "training"])
-def test_warm_plus(compare, device, step, points):
+def test_discriminant(compare, device, step, points):
     """The heads alone. It may take twice WARM's time."""
     rows, labels = features(points)
     clouds = Clouds(rows, labels, torch.tensor([0, points], device="cpu"), 1, labels)
@@ -109,4 +109,4 @@ def test_warm_plus(compare, device, step, points):
             return lambda: method.episode_loss(clouds, clouds).backward()
         return torch.no_grad()(lambda: method(clouds, rows))
 
-    compare(call("warm-plus"), target=0.5, warm=call("warm"))
+    compare(call("discriminant"), target=0.5, warm=call("warm"))

@@ -6,17 +6,17 @@ from typing import Any
 
 from fastproto.baselines import FarthestPoints, ProtoNet
 from fastproto.coseg import COSeg
+from fastproto.discriminant import Discriminant
 from fastproto.method import Method
 from fastproto.mpti import AttMPTI
 from fastproto.prototypes import check_choice
 from fastproto.qge import QGE, DistanceQGE
 from fastproto.warm import WarmMethod
-from fastproto.warm_plus import WarmPlus
 
 _PARTS: dict[str, tuple[type[Method], type[QGE] | None]] = {
     "warm": (WarmMethod, None),
     "warm-qge": (WarmMethod, DistanceQGE),
-    "warm-plus": (WarmPlus, None),
+    "discriminant": (Discriminant, None),
     "fps": (FarthestPoints, None),
     "protonet": (ProtoNet, None),
     "protonet-qge": (ProtoNet, QGE),

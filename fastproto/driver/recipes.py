@@ -51,7 +51,8 @@ PRETRAINING = {
 
 def published_recipe(method: str, shots: int, name: str | None = None) -> Recipe:
     """Return the named recipe, or the one that the method was published with."""
-    name = name or {"warm": "warm", "fps": "warm", "coseg": "coseg"}.get(method.split("-")[0], "episodic")
+    own = dict.fromkeys(("warm", "warm-qge", "discriminant", "fps"), "warm") | {"coseg": "coseg"}
+    name = name or own.get(method, "episodic")
     recipe = RECIPES[name]
     return replace(recipe, steps=2 * recipe.steps) if name == "warm" and shots > 1 else recipe
 

@@ -61,7 +61,8 @@ def test_every_method_trains_by_its_recipe_and_evaluates(method, short_train, da
     short_train(tmp_path, method=method, ways=2, shots=2, steps=2)
     weights, before = read_weights(tmp_path), read_weights(encoder_run).backbone
     unchanged = all(torch.equal(weights.backbone[name], before[name]) for name in before)
-    assert (unchanged, weights.features) == ((True, "edges") if method.startswith("warm") else (False, "attention"))
+    frozen = method in ("warm", "warm-qge", "discriminant")
+    assert (unchanged, weights.features) == ((True, "edges") if frozen else (False, "attention"))
     report = evaluate(checkpoint=tmp_path, data=data, points=128, repeats=1).report
     assert (report["method"], report["ways"], report["shots"], report["episodes"]) == (method, 2, 2, 15)
 

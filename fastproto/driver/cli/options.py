@@ -11,7 +11,7 @@ from typing import Any
 from fastproto.data.datasets import DATASETS, PROTOCOLS, SCANS
 from fastproto.driver import recipes
 
-METHODS = ("warm", "warm-qge", "warm-plus", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge", "coseg")
+METHODS = ("warm", "warm-qge", "discriminant", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge", "coseg")
 FEATURES = {"dgcnn": ("edges", "attention", "linear"), "stratified": ("upsampled", "coarse", "joined")}
 DATA_HELP = "folder with scenes/data/*.npy or blocks_bs1_s1/data/*.npy"
 WEIGHTS_HELP = "run folder or file, ours or published, to take the encoder from"

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--recipe",
         choices=recipes.RECIPES,
         help="sets the defaults below; warm doubles its steps above one shot "
-        "(default: warm for warm, warm-qge and warm-plus, coseg for coseg, else episodic)",
+        "(default: warm for warm, warm-qge and discriminant, coseg for coseg, else episodic)",
     )
     options.add_recipe(group, partial(options.defaults_of, recipes.RECIPES))
 

@@ -49,7 +49,7 @@ def _hr(label: str, published: float, **options: Any) -> Setting:
 
 _PLAIN, _WARM = _aligned("none", False, 47.3), _aligned("whiten", True, 60.2)
 _ATTMPTI, _QGE = Setting("AttMPTI", "attmpti", {}, 66.3), Setting("with both", "attmpti-qge", {}, 74.3)
-_METHODS = ("warm", "warm-plus", "warm-qge", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge", "coseg")
+_METHODS = ("warm", "discriminant", "warm-qge", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge", "coseg")
 
 STUDIES = {
     "comparison": Study(

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from fastproto.discriminant import Discriminant, compress, leads
 from fastproto.method import Clouds
-from fastproto.warm_plus import WarmPlus, compress
 
 CENTRES = 4 * torch.eye(16)[:5]
 
@@ -18,7 +18,7 @@ def clouds(kinds, targets, shift=0.0):
 @pytest.fixture(scope="module")
 def trained():
     torch.manual_seed(0)
-    method = WarmPlus(16, 8, base_classes=3)
+    method = Discriminant(16, base_classes=3)
     optimiser = torch.optim.AdamW(method.parameters(), 1e-4)
     for step in range(150):
         optimiser.zero_grad()
@@ -60,3 +60,29 @@ def test_compression_is_the_signed_root_with_a_finite_gradient():
     features = torch.tensor([-9.0, 0, 4], requires_grad=True)
     torch.testing.assert_close(compress(features), torch.tensor([-3.0, 0, 2]))
     assert torch.autograd.grad(compress(features).sum(), features)[0].isfinite().all()
+
+
+def test_a_channel_that_varies_within_the_classes_counts_for_little():
+    def stretched(shift):
+        labels = torch.arange(400) % 2
+        features = 4 + 0.05 * torch.randn(400, 16)
+        features[:, 0] += labels
+        features[:, 1] += 2 * torch.rand(400) + shift * labels
+        return Clouds(features, labels, torch.tensor([0, 400]), 1)
+
+    method, query = Discriminant(16), stretched(0)
+    method.output.weight.data.zero_()
+    assert (method(stretched(1.5), query.features).argmax(1) == query.labels).float().mean() > 0.95
+
+
+def test_one_point_a_class_is_enough(trained):
+    query = clouds([0, 4], [4])
+    support = Clouds(query.features[[0, -1]], query.labels[[0, -1]], torch.tensor([0, 2]), 1)
+    assert torch.equal(trained(support, query.features).argmax(1), query.labels)
+
+
+def test_leads_run_from_one_mean_to_the_other():
+    means, inverse_root = torch.randn(3, 4), torch.diag(torch.rand(4) + 0.5)
+    points = torch.stack([means[0], means[[0, 2]].mean(0), means[2]])
+    found = leads(points, means, inverse_root, torch.tensor([True, False, True]))
+    torch.testing.assert_close(found[:, [0, 2]], torch.tensor([[0.5, -0.5], [0, 0], [-0.5, 0.5]]))
