@@ -63,12 +63,10 @@ void neighbour_max_backward(const float* grad, const int64_t* winners, float* gr
 
 }  // namespace fastproto::ISA
 
-#define FASTPROTO_CPU_ENTRIES(X)                                                                              \
-  X(farthest_point_sample)                                                                                    \
-  X(class_moments)                                                                                            \
-  X(class_affine)                                                                                             \
-  X(matrix_roots)                                                                                             \
-  X(solve_sylvester) X(class_attention) X(class_attention_backward) X(min_distance) X(two_way_distance)       \
-      X(pair_differences) X(knn) X(edge_conv) X(edge_conv_backward) X(propagate_labels) X(ball_query)         \
-          X(kernel_point_sums) X(kernel_point_sums_backward) X(window_attention) X(window_attention_backward) \
-              X(neighbour_max) X(neighbour_max_backward)
+// clang-format off
+#define FASTPROTO_CPU_ENTRIES(X) \
+  X(farthest_point_sample) X(class_moments) X(class_affine) X(matrix_roots) X(solve_sylvester) X(class_attention) \
+  X(class_attention_backward) X(min_distance) X(two_way_distance) X(pair_differences) X(knn) X(edge_conv) \
+  X(edge_conv_backward) X(propagate_labels) X(ball_query) X(kernel_point_sums) X(kernel_point_sums_backward) \
+  X(window_attention) X(window_attention_backward) X(neighbour_max) X(neighbour_max_backward)
+// clang-format on
