@@ -23,6 +23,8 @@ MIN_BLOCK_POINTS = 1000
 ROW_TYPE = np.dtype(np.uint32)
 _NO_ROWS = np.empty(0, ROW_TYPE)
 READERS = 4  # threads that count classes
+# NumPy reads a header with `ast`, which in Python 3.11 can raise SystemError when two threads are in it.
+_HEADER_LOCK = threading.Lock()
 ROW_MEMORY = 128 << 20  # bytes of row numbers held in memory; a longer list moves to a temporary file
 
 
@@ -145,7 +147,8 @@ def _block_order(path: Path) -> tuple[str, int, str]:
 
 def _open(path: Path) -> np.ndarray:
     try:
-        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        with _HEADER_LOCK:
+            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except (ValueError, EOFError) as error:
         raise ValueError(f"{path} is not a whole .npy array of numbers: {error}") from error
 

@@ -1,4 +1,7 @@
+import gc
 import math
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -95,3 +98,25 @@ def test_truncated_room_is_refused(tmp_path, size):
 def test_empty_folder_names_both_layouts(tmp_path):
     with pytest.raises(ValueError, match=r"scenes/data.*blocks_bs1_s1/data"):
         Blocks(tmp_path, S3DIS)
+
+
+def test_threads_open_files_while_finalisers_run(tmp_path):
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(1e-4)
+
+    def opened(depth):
+        Garbage()
+        return opened(depth - 1) if depth else module._open(tmp_path / "room.npy").shape
+
+    np.save(tmp_path / "room.npy", np.zeros((2, 7)))
+    thresholds = gc.get_threshold()
+    gc.set_threshold(20)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(opened, [1, 2, 3, 4, 5] * 60)) == {(2, 7)}
+    finally:
+        gc.set_threshold(*thresholds)
