@@ -100,23 +100,20 @@ def test_empty_folder_names_both_layouts(tmp_path):
         Blocks(tmp_path, S3DIS)
 
 
-def test_threads_open_files_while_finalisers_run(tmp_path):
-    class Garbage:
-        def __init__(self):
-            self.cycle = self
-
-        def __del__(self):
-            time.sleep(1e-4)
+def test_threads_open_files_while_the_collector_lets_them_switch(tmp_path):
+    def pause(phase, _):
+        time.sleep(1e-5)
 
     def opened(depth):
-        Garbage()
         return opened(depth - 1) if depth else module._open(tmp_path / "room.npy").shape
 
     np.save(tmp_path / "room.npy", np.zeros((2, 7)))
     thresholds = gc.get_threshold()
-    gc.set_threshold(20)
+    gc.set_threshold(10)
+    gc.callbacks.append(pause)
     try:
         with ThreadPoolExecutor(4) as pool:
             assert set(pool.map(opened, [1, 2, 3, 4, 5] * 60)) == {(2, 7)}
     finally:
+        gc.callbacks.remove(pause)
         gc.set_threshold(*thresholds)
