@@ -62,6 +62,13 @@ void for_each_block(const Classes::Chunk& chunk, int64_t block, Visit visit) {
   for (int64_t done = 0; done < chunk.size; done += block) visit(chunk.rows + done, std::min(block, chunk.size - done));
 }
 
+// The hardware cannot foresee gathered rows, so loops ask for the one this far ahead.
+constexpr int64_t kAhead = 4;
+
+FASTPROTO_INLINE void prefetch_row(const float* row, int64_t dim) {
+  for (int64_t channel = 0; channel < dim; channel += 16) __builtin_prefetch(row + channel);
+}
+
 // Chosen rows of a contiguous (points, dim) array, less a centre.
 struct Centred {
   const float* data;
@@ -78,6 +85,7 @@ struct Centred {
     const Centred block = *this;
     for (int64_t row = 0; row < block.count; ++row) {
       float* target = out[row];
+      if (row + kAhead < block.count) prefetch_row(block.data + block.rows[row + kAhead] * block.dim, block.dim);
       for (int64_t channel = 0; channel < block.dim; channel += kLanes) store(target + channel, block(row, channel));
     }
   }

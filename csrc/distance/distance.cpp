@@ -53,6 +53,7 @@ class Search {
     rows_ = rows;
     size_ = size;
     prototypes_ = &prototypes;
+    for (int64_t point = 0; point < size; ++point) prefetch_row(points_ + rows[point] * dim_, dim_);
     screen_columns({points_, rows, size, dim_, prototypes.centre.data()}, columns_[0], columns_.stride);
   }
 

@@ -17,6 +17,7 @@ void class_moments(const float* features, const int64_t* labels, float* mean, fl
     double* sum = sums[task];
     for (int64_t member = 0; member < chunk.size; ++member) {
       const float* row = features + chunk.rows[member] * dim;
+      if (member + kAhead < chunk.size) prefetch_row(features + chunk.rows[member + kAhead] * dim, dim);
       for (int64_t channel = 0; channel < dim; ++channel) sum[channel] += row[channel];
     }
   });
