@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk never damages an earlier version."""
 
+import glob
 import os
 import secrets
 from collections.abc import Iterator
@@ -39,9 +40,11 @@ def exclusive(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def remove_partial(folder: Path) -> None:
-    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
-        path.unlink()
+def remove_partial(folder: Path, name: str | None = None) -> None:
+    """Remove what killed writes left in a folder: of the named file, or of all."""
+    stem = "*" if name is None else glob.escape(name)
+    for path in folder.glob(f".{stem}.{'[0-9a-f]' * 8}.partial"):
+        path.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """From files or arrays to a labelled scan. Whatever can be refused is refused before the labelling starts."""
 
-import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from fastproto.data.scans import Scan, convert_scan
-from fastproto.driver.files import atomic_write, require_writable
+from fastproto.driver.files import atomic_write, remove_partial, require_writable
 from fastproto.driver.segmenting import default, report
 from fastproto.driver.segmenting.reading import Source, Study, open_scan, read_truth
 from fastproto.driver.segmenting.tiles import Crew
@@ -143,7 +142,6 @@ def _require_outputs(output: Path | None, preview: Path | None, inputs: list[Pat
 
 
 def _write_scan(scan: Scan, path: Path, labels: np.ndarray, confidence: np.ndarray) -> None:
-    for left in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):  # by a run that was killed
-        left.unlink(missing_ok=True)
+    remove_partial(path.parent, path.name)
     with atomic_write(path) as file:
         scan.write(file, labels, confidence)
