@@ -7,8 +7,8 @@ import torch
 
 from bench import plain
 from fastproto import ops
+from fastproto.driver.building import load_encoder
 from fastproto.driver.checkpoints import read_weights
-from fastproto.driver.models import load_encoder
 from fastproto.warm import WARM
 
 pytestmark = pytest.mark.usefixtures("cpu_only")

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from fastproto.checks import check_choice, check_positive
 from fastproto.ops.arguments import as_float
-from fastproto.prototypes import check_choice, check_positive, pack, unpack
+from fastproto.prototypes import pack, unpack
 
 _DROPOUT = 0.2
 

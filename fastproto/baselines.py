@@ -5,17 +5,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fastproto import ops
+from fastproto.checks import check_choice, check_positive
 from fastproto.method import Clouds, occupied
 from fastproto.ops.arguments import as_float, full_precision
-from fastproto.prototypes import (
-    Classifier,
-    check_choice,
-    check_positive,
-    farthest_rows,
-    group_means,
-    pack,
-    sort_by_group,
-)
+from fastproto.prototypes import Classifier, farthest_rows, group_means, pack, sort_by_group
 
 
 class FarthestPoints(Classifier):

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from fastproto import ops
+from fastproto.checks import check_positive
 from fastproto.method import Clouds, Method, occupied
 from fastproto.ops.arguments import as_float, full_precision
-from fastproto.prototypes import check_positive, cross_entropy, pack, sort_by_group
+from fastproto.prototypes import cross_entropy, pack, sort_by_group
 
 HIDDEN = 64
 GAIN = 30.0  # the classifier's weights are stored this much smaller than they act, to learn within WARM's short recipe

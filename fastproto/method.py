@@ -35,9 +35,9 @@ class Method(nn.Module, ABC):
         """Return logits (points, ways + 1). Their arg-max is the prediction."""
         return self.logits(self.prototypes(support), query)
 
+    @abstractmethod
     def loss(self, prototypes: Tensor, support: Clouds, query: Clouds) -> Tensor:
         """Return the method's own training loss for the given prototypes."""
-        return nn.functional.cross_entropy(self.logits(prototypes, query.features), query.labels, ignore_index=-1)
 
     def episode_loss(self, support: Clouds, query: Clouds) -> Tensor:
         """Return the loss that one training step minimises."""

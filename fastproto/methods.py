@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastproto.baselines import FarthestPoints, ProtoNet
+from fastproto.checks import check_choice
 from fastproto.coseg import COSeg
 from fastproto.discriminant import Discriminant
 from fastproto.method import Method
 from fastproto.mpti import AttMPTI
-from fastproto.prototypes import check_choice
 from fastproto.qge import QGE, DistanceQGE
 from fastproto.warm import WarmMethod
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fastproto import ops
+from fastproto.checks import check_positive
 from fastproto.method import Clouds, occupied
 from fastproto.ops.arguments import as_float
-from fastproto.prototypes import Classifier, check_positive, farthest_rows, group_means, pack, sort_by_group
+from fastproto.prototypes import Classifier, cluster_means, farthest_rows, pack, sort_by_group
 
 
 class ConvergenceError(RuntimeError):
@@ -21,10 +22,8 @@ def seed_count(size: int, budget: int) -> int:
     return math.ceil(np.float32(size) * np.float32(budget / size))
 
 
-def cluster_means(rows: Tensor, seeds: Tensor) -> Tensor:
-    """Return the mean of the rows nearest to each seed. A seed that repeats an earlier one has none, and is dropped."""
-    nearest = ops.min_distance(rows.detach(), seeds.detach()[None]).indices[:, 0]
-    means, sizes = group_means(rows, nearest, len(seeds))
+def _clustered(rows: Tensor, seeds: Tensor) -> Tensor:
+    means, sizes = cluster_means(rows, seeds)
     return means[sizes > 0]
 
 
@@ -61,7 +60,7 @@ class AttMPTI(Classifier):
         seeds = farthest_rows(rows, sizes, [seed_count(size, self.count) if size > self.count else 0 for size in sizes])
         return pack(
             [
-                cluster_means(members, rows.detach()[picks.sort().values]) if len(picks) else members
+                _clustered(members, rows.detach()[picks.sort().values]) if len(picks) else members
                 for members, picks in zip(rows.split(sizes), seeds, strict=True)
             ]
         )

@@ -1,6 +1,6 @@
 """What the prototype methods share: sets of rows by class, their means, and a loss that allows for absent classes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -11,17 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from fastproto import ops
 from fastproto.method import Clouds, Method, occupied
 from fastproto.ops.arguments import as_float
-
-
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def check_positive(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 < value < torch.inf:
-            raise ValueError(f"{name} must be above 0, but is {value}")
 
 
 def sort_by_group(features: Tensor, groups: Tensor, count: int) -> tuple[Tensor, list[int]]:
@@ -44,6 +33,12 @@ def group_means(features: Tensor, groups: Tensor, count: int) -> tuple[Tensor, T
     sums = functional.embedding_bag(order, as_float("features", features), bounds[:-1], mode="sum")[1:]
     sizes = bounds.diff()[1:]
     return sums / sizes.clamp_min(1)[:, None], sizes
+
+
+def cluster_means(rows: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and the number of the rows nearest to each seed. A seed that repeats an earlier one has none."""
+    nearest = ops.min_distance(rows.detach(), seeds.detach()[None]).indices[:, 0]
+    return group_means(rows, nearest, len(seeds))
 
 
 def pack(sets: Sequence[Tensor]) -> Tensor:

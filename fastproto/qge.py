@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fastproto import ops
 from fastproto.adaptation import BackgroundAdaptation, spread
+from fastproto.checks import check_choice, check_not_negative, check_positive
 from fastproto.method import Clouds, Method, occupied
-from fastproto.prototypes import check_choice, check_positive, cross_entropy, group_means, reachable, unpack
+from fastproto.prototypes import cross_entropy, group_means, reachable, unpack
 
 
 def teacher_support(query: Clouds) -> Clouds:
@@ -100,8 +101,7 @@ class QGE(Method):
     ) -> None:
         super().__init__()
         check_choice("hr_loss", hr_loss, ("paper", "release"))
-        if not 0 <= hr_weight < torch.inf:
-            raise ValueError(f"hr_weight must be at least 0, but is {hr_weight}")
+        check_not_negative(hr_weight=hr_weight)
         adaptation = BackgroundAdaptation(
             dim, bpa_design, foreground=bpa_foreground, shared=bpa_shared, heads=bpa_heads, normalise=bpa_normalise
         )

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastproto import ops
+from fastproto.checks import check_choice, check_not_negative, check_positive
 from fastproto.method import Clouds, Method, occupied
 from fastproto.ops.arguments import as_float, full_precision
 
@@ -34,11 +35,8 @@ class WARM(nn.Module):
         ridge: float = 1e-4,
     ) -> None:
         super().__init__()
-        if alignment not in ALIGNMENTS:
-            raise ValueError(f"alignment must be one of {', '.join(ALIGNMENTS)}, not {alignment!r}")
-        for name, size in (("dim", dim), ("tokens", tokens), ("classes", classes)):
-            if size < 1:
-                raise ValueError(f"{name} must be at least 1, but is {size}")
+        check_choice("alignment", alignment, ALIGNMENTS)
+        check_positive(dim=dim, tokens=tokens, classes=classes)
         self.classes, self.alignment, self.restore, self.ridge = classes, alignment, restore, ridge
         self.tokens = nn.Parameter(torch.empty(2, tokens, dim))
         # A key bias would move all of a token's scores alike, which the softmax undoes.
@@ -176,8 +174,7 @@ class WarmMethod(Method):
         simplification: float = 0.5,
     ) -> None:
         super().__init__()
-        if not 0 <= simplification < torch.inf:
-            raise ValueError(f"simplification must be at least 0, but is {simplification}")
+        check_not_negative(simplification=simplification)
         self.warm = WARM(dim, tokens, alignment=alignment, restore=restore, ridge=ridge)
         self.simplification = simplification
 

@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "backends": {"_kernels", "reference"},
     "_kernels": {"reference"},
     "reference": set(),
+    "checks": set(),
 }
 
 
@@ -49,7 +50,7 @@ def test_each_layer_imports_only_those_below_it():
         f"{module} imports {other}"
         for module in MODULES.keys() - {"fastproto"}
         for other in set(imports_of(ast.walk(ast.parse(MODULES[module].read_bytes())))) - {"fastproto"}
-        if layer_of(other) not in {layer_of(module), *MAY_IMPORT[layer_of(module)]}
+        if layer_of(other) not in {layer_of(module), "checks", *MAY_IMPORT[layer_of(module)]}
         and not (module.startswith("fastproto.coseg") and layer_of(other) == "encoders")  # It is tied to its encoder.
     }
     assert not upward

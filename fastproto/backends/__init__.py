@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from fastproto import reference
+from fastproto.checks import check_choice
 
 NAMES = ("reference", "cpu", "gpu")
 _BY_DEVICE = {"cpu": "cpu", "cuda": "gpu"}
@@ -81,8 +82,7 @@ def status() -> list[Status]:
 
 
 def _checked(name: str) -> str:
-    if name not in NAMES:
-        raise ValueError(f"the back end (FASTPROTO_BACKEND) must be one of {', '.join(NAMES)}, not {name!r}")
+    check_choice("the back end (FASTPROTO_BACKEND)", name, NAMES)
     return name
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, pad
 
 from fastproto import ops, prototypes
+from fastproto.checks import check_positive
 from fastproto.coseg.layers import DIM, DROPOUT, Augmentation, Decoder, mlp
 from fastproto.encoders.stratified import WIDTHS, base_classifier
 from fastproto.method import Clouds
@@ -25,7 +26,7 @@ class Head(nn.Module):
 
     def __init__(self, ways: int, base_classes: int, layers: int, xavier_everywhere: bool) -> None:
         super().__init__()
-        prototypes.check_positive(ways=ways, base_classes=base_classes, layers=layers)
+        check_positive(ways=ways, base_classes=base_classes, layers=layers)
         self.ways, self.projection = ways, mlp(WIDTHS[1] + WIDTHS[2], 4 * DIM, DIM, DROPOUT)
         self.reduce_background = mlp(SLOTS * ways, 4 * SLOTS * ways, SLOTS) if ways > 1 else nn.Identity()
         self.embedding = nn.Linear(SLOTS, DIM)
@@ -75,7 +76,7 @@ class Head(nn.Module):
         rows, sizes = prototypes.sort_by_group(located, groups, 2 * clouds)
         seeds = prototypes.farthest_rows(rows[:, :3], sizes, [count if size > count else 0 for size in sizes])
         sets = [
-            _cluster_means(part, rows[picks, 3:]) if len(picks) else pad(part, (0, 0, 0, count - len(part)))
+            _clustered(part, rows[picks, 3:]) if len(picks) else pad(part, (0, 0, 0, count - len(part)))
             for part, picks in zip(rows[:, 3:].split(sizes), seeds, strict=True)
         ]
         background, foreground = pad(torch.cat(sets).view(2, self.ways, -1, DIM), (0, 0, 0, SLOTS % shots))
@@ -110,9 +111,8 @@ class Head(nn.Module):
         return torch.cat(logits)
 
 
-def _cluster_means(features: Tensor, seeds: Tensor) -> Tensor:
-    nearest = ops.min_distance(features.detach(), seeds.detach()[None]).indices[:, 0]
-    means, sizes = prototypes.group_means(features, nearest, len(seeds))
+def _clustered(features: Tensor, seeds: Tensor) -> Tensor:
+    means, sizes = prototypes.cluster_means(features, seeds)
     return torch.where(sizes[:, None] > 0, means, seeds)
 
 

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from fastproto.coseg.head import SLOTS
 from fastproto.coseg.layers import DIM
 from fastproto.coseg.model import COSeg
-from fastproto.encoders.stratified import StratifiedSegmenter
-
-State = dict[str, Tensor]
+from fastproto.encoders.stratified import Downsample, StratifiedSegmenter
+from fastproto.states import State, check_state, under
 
 # Applied in turn to our keys, they give the release's.
 _RENAMES = (
@@ -62,9 +61,7 @@ def convert_state(state: Mapping[str, Any], source: object = "the checkpoint") -
     base_classes = _classes(theirs, f"{prefix}classifier.3.bias", source) - 1
     settings: dict[str, Any] = {}
     with torch.device("meta"):
-        unused = nn.ModuleDict({"norm": nn.LayerNorm(DIM), "linear": nn.Linear(DIM, 2 * DIM, bias=False)}).state_dict(
-            prefix=f"{prefix}layers.2.downsample."
-        )
+        unused = Downsample(DIM).state_dict(prefix=f"{prefix}layers.2.downsample.")
         if prefix:
             layers = {key.split(".")[1] for key in theirs if key.startswith("agglayers.")}
             ways = _classes(theirs, "cls.3.bias", source) - 1
@@ -73,9 +70,10 @@ def convert_state(state: Mapping[str, Any], source: object = "the checkpoint") -
         else:
             wanted = StratifiedSegmenter(base_classes + 1).state_dict()
     names = {key: _their_key(key) for key in wanted}
-    _check(theirs, {names[key]: value for key, value in wanted.items()} | unused, source)
+    expected = {names[key]: value for key, value in wanted.items()} | unused
+    check_state(theirs, expected, f"{source} is not a sound model of COSeg's")
     ours = {key: theirs[name] for key, name in names.items()}
-    parts = (_under(ours, f"{prefix}backbone."), _under(ours, "head.classifier." if prefix else "classifier."))
+    parts = under(f"{prefix}backbone", ours), under("head.classifier" if prefix else "classifier", ours)
     return Release(*parts, base_classes, ours if prefix else None, settings)
 
 
@@ -87,9 +85,8 @@ def _classes(state: Mapping[str, Any], key: str, source: object) -> int:
 
 
 def _unused_in_head(ways: int) -> State:
-    unused = {"criterion.weight": torch.empty(ways + 1)} | nn.BatchNorm1d(DIM).state_dict(
-        prefix="kpconv.bn.batch_norm."
-    )
+    unused = {"criterion.weight": torch.empty(ways + 1)}
+    unused |= nn.BatchNorm1d(DIM).state_dict(prefix="kpconv.bn.batch_norm.")
     if ways == 1:
         unused |= nn.Linear(SLOTS, 4 * SLOTS).state_dict(prefix="bg_proto_reduce.fc1.")
         unused |= nn.Linear(4 * SLOTS, SLOTS).state_dict(prefix="bg_proto_reduce.fc2.")
@@ -100,24 +97,3 @@ def _their_key(key: str) -> str:
     for pattern, replacement in _RENAMES:
         key = re.sub(pattern, replacement, key)
     return key
-
-
-def _check(found: Mapping[str, Any], wanted: State, source: object) -> None:
-    tensors = {key: value for key, value in found.items() if key in wanted and isinstance(value, Tensor)}
-    faults = {
-        "wrong shapes": [
-            f"{key} is {tuple(value.shape)} where {tuple(wanted[key].shape)} is needed"
-            for key, value in tensors.items()
-            if value.shape != wanted[key].shape
-        ],
-        "missing": [key for key in wanted if key not in tensors],
-        "unexpected": [key for key in found if key not in wanted],
-        "not finite": [key for key, value in tensors.items() if not value.isfinite().all()],
-    }
-    listed = [f"{kind} ({len(keys)}): {', '.join(keys[:3])}" for kind, keys in faults.items() if keys]
-    if listed:
-        raise ValueError(f"{source} is not a sound model of COSeg's; {'; '.join(listed)}")
-
-
-def _under(state: State, prefix: str) -> State:
-    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}

@@ -6,13 +6,15 @@ import os
 import tempfile
 import threading
 import weakref
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from tqdm import tqdm
 
+from fastproto.data.arrays import open_array
 from fastproto.data.datasets import Dataset
 from fastproto.data.description import RECORDS, read_record, stamp
 from fastproto.data.loading import ahead
@@ -23,8 +25,6 @@ MIN_BLOCK_POINTS = 1000
 ROW_TYPE = np.dtype(np.uint32)
 _NO_ROWS = np.empty(0, ROW_TYPE)
 READERS = 4  # threads that count classes
-# NumPy reads a header with `ast`, which in Python 3.11 can raise SystemError when two threads are in it.
-_HEADER_LOCK = threading.Lock()
 ROW_MEMORY = 128 << 20  # bytes of row numbers held in memory; a longer list moves to a temporary file
 
 
@@ -54,6 +54,24 @@ def room_origin(room: np.ndarray) -> np.ndarray:
     return np.array([room[:, axis].min() for axis in range(3)], dtype=np.float64)
 
 
+def take_block(room: np.ndarray, rows: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    block = room.take(rows, axis=0).astype(np.float64, copy=False)
+    block[:, :3] -= origin
+    return block
+
+
+class Summary(NamedTuple):
+    """What is known of a block without reading it again."""
+
+    counts: list[int]  # of the points with each class id, from -1
+    checksum: int
+
+    @classmethod
+    def of(cls, block: np.ndarray, dataset: Dataset) -> Self:
+        counts = np.bincount(block[:, 6].astype(np.int64) + 1, minlength=len(dataset.class_names) + 1)
+        return cls(counts.tolist(), zlib.crc32(np.ascontiguousarray(block, np.float64).data))
+
+
 class _Cut(NamedTuple):
     """Where a block lies in its room."""
 
@@ -64,7 +82,7 @@ class _Cut(NamedTuple):
 class Blocks:
     """The blocks of a folder, ordered by room name and block number, whichever layout the folder has.
 
-    A file is read once to count its classes, unless `prepare` has recorded them and the file has not changed since. No
+    A file is read once for its blocks' summaries, unless `prepare` has recorded them and it has not changed since. No
     point stays in memory, and nothing is written to the folder.
     """
 
@@ -80,31 +98,32 @@ class Blocks:
         paths = ready or sorted((folder / ROOMS).glob("[!.]*.npy"), key=lambda path: path.stem)
         if not paths:
             raise ValueError(f"{folder} holds neither {ROOMS}/*.npy nor {BLOCKS}/*.npy")
-        recorded, counts = _recorded_counts(folder), []
+        recorded, counts, self._checksums = _recorded(folder), [], []
 
-        def survey(path: Path) -> list[tuple[np.ndarray, _Cut | None, np.ndarray]]:
-            """Return the class counts, the place and the rows of each block in a file."""
+        def survey(path: Path) -> list[tuple[Summary, _Cut | None, np.ndarray]]:
+            """Return the summary, the place and the rows of each block in a file."""
             if ready and (known := recorded.get(path)) and known[0] == stamp(path):
-                return [(np.array(known[1]), None, _NO_ROWS)]
-            points = _open(path)
-            whole = class_counts(points, path, dataset)
+                return [(known[1], None, _NO_ROWS)]
+            points = open_array(path)
+            check_points(points, path, dataset)
             if points[:, 3:6].max() <= 1 and (points[:, 3:6] % 1).any():
                 raise ValueError(f"{path} has colours from 0 to 1; they must go from 0 to 255")
             if ready:
-                return [(whole, None, _NO_ROWS)]
-            origin, bins = room_origin(points), points[:, 6].astype(np.int64) + 1
+                return [(Summary.of(points, dataset), None, _NO_ROWS)]
+            origin = room_origin(points)
             parts = cut_room(points[:, :2] - origin[:2])
-            return [(np.bincount(bins[rows], minlength=len(whole)), _Cut(origin, 0), rows) for rows in parts]
+            return [(Summary.of(take_block(points, rows, origin), dataset), _Cut(origin, 0), rows) for rows in parts]
 
         surveys = ahead(survey, paths, 0 if recorded else min(os.cpu_count() or 1, READERS))
         for path, found in zip(
             tqdm(paths, desc="reading", unit="file", leave=False, disable=None), surveys, strict=True
         ):
-            for number, (count, cut, rows) in enumerate(found):
+            for number, (summary, cut, rows) in enumerate(found):
                 self.names.append(f"{path.stem}_block_{number}" if cut else path.stem)
                 self._sources.append((path, cut and cut._replace(position=self._rows.tell())))
                 self._rows.write(rows.astype(ROW_TYPE).tobytes())
-                counts.append(count)
+                counts.append(summary.counts)
+                self._checksums.append(summary.checksum)
         if not counts:
             raise ValueError(f"{folder} has no 1 m block with {MIN_BLOCK_POINTS} points; coordinates must be in metres")
         self.sizes = np.sum(counts, axis=1)
@@ -117,13 +136,11 @@ class Blocks:
         """Return a block (points, 7) in float64: xyz from the room's minimum, rgb, class id."""
         path, cut = self._sources[index]
         if cut is None:
-            return _open(path).astype(np.float64, copy=False)
+            return open_array(path).astype(np.float64, copy=False)
         with self._rows_lock:
             self._rows.seek(cut.position)
             rows = np.frombuffer(self._rows.read(self.sizes[index] * ROW_TYPE.itemsize), ROW_TYPE)
-        block = _open(path).take(rows, axis=0).astype(np.float64, copy=False)
-        block[:, :3] -= cut.origin
-        return block
+        return take_block(open_array(path), rows, cut.origin)
 
     def eligible(self, class_id: int) -> np.ndarray:
         """Return the blocks in which the class has over 5 % of the points, and over 100."""
@@ -133,11 +150,18 @@ class Blocks:
         """Return a digest of the blocks' names and class counts."""
         return hashlib.sha256(repr((self.names, self.counts.tolist())).encode()).hexdigest()[:16]
 
+    def checksum(self) -> str:
+        """Return a digest of all the blocks' values."""
+        return hashlib.sha256(repr(self._checksums).encode()).hexdigest()[:16]
 
-def _recorded_counts(folder: Path) -> dict[Path, tuple[list[int], list[int]]]:
-    """Return the stamp and the class counts of each block that `prepare` wrote."""
-    records = filter(None, map(read_record, (folder / RECORDS).glob("[!.]*.json")))
-    return {folder / name: (r["stamps"][name], counts) for r in records for name, counts in r["counts"].items()}
+
+def _recorded(folder: Path) -> dict[Path, tuple[list[int], Summary]]:
+    """Return the stamp and the summary of each block that `prepare` wrote. A record may lack the checksums."""
+    return {
+        folder / name: (record["stamps"][name], Summary(record["counts"][name], checksum))
+        for record in filter(None, map(read_record, (folder / RECORDS).glob("[!.]*.json")))
+        for name, checksum in record.get("checksums", {}).items()
+    }
 
 
 def _block_order(path: Path) -> tuple[str, int, str]:
@@ -145,16 +169,8 @@ def _block_order(path: Path) -> tuple[str, int, str]:
     return room, len(number), number
 
 
-def _open(path: Path) -> np.ndarray:
-    try:
-        with _HEADER_LOCK:
-            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path} is not a whole .npy array of numbers: {error}") from error
-
-
-def class_counts(points: np.ndarray, path: object, dataset: Dataset) -> np.ndarray:
-    """Check a room or a block, and return how many of its points have each id, from -1."""
+def check_points(points: np.ndarray, path: object, dataset: Dataset) -> None:
+    """Raise unless the array is a sound room or block."""
     if points.ndim != 2 or points.shape[1] != 7 or not len(points) or points.dtype.kind not in "fiu":
         raise ValueError(f"{path} holds {points.dtype} {points.shape}; expected (points, 7): x y z r g b class")
     if not np.isfinite(points).all():
@@ -167,4 +183,3 @@ def class_counts(points: np.ndarray, path: object, dataset: Dataset) -> np.ndarr
         raise ValueError(
             f"{path} has class id {points[wrong.argmax(), 6]:g}; {dataset.name} has 0 to {len(dataset.class_names) - 1}"
         )
-    return np.bincount(labels + 1, minlength=len(dataset.class_names) + 1)

@@ -8,7 +8,7 @@ from fastproto.data.datasets import DATASETS, Dataset
 
 FORMAT = 1
 DESCRIPTION = Path("meta/fastproto.json")
-RECORDS = Path("meta/rooms")  # for each room, its sources and its blocks' class counts
+RECORDS = Path("meta/rooms")  # for each room, its sources and its blocks' summaries
 
 
 def read_record(path: Path) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from fastproto.checks import check_choice
 from fastproto.data.datasets import PROTOCOLS
 
 VOXEL = 0.02  # metres
@@ -45,8 +46,7 @@ class Protocol(NamedTuple):
 
     @classmethod
     def of(cls, name: str, points: int | None = None, *, augment: bool = False, dataset: str = "") -> Self:
-        if name not in PROTOCOLS:
-            raise ValueError(f"protocol must be one of {', '.join(PROTOCOLS)}, not {name!r}")
+        check_choice("protocol", name, PROTOCOLS)
         return cls(name, points or PROTOCOLS[name], augment, dataset != "scannet")
 
     def sample(self, block: np.ndarray, rng: np.random.Generator, target: int = -1) -> tuple[Cloud, np.ndarray]:

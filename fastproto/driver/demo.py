@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastproto.data.arrays import write_array
 from fastproto.data.blocks import ROOMS
 from fastproto.data.datasets import S3DIS
 from fastproto.data.rooms import generate_room
@@ -27,7 +28,7 @@ def write_rooms(data: Path, count: int) -> list[Path]:
     for seed, path in enumerate(paths):
         if not path.exists():
             with atomic_write(path) as file:
-                np.save(file, generate_room(seed).astype(np.float32))
+                write_array(file, generate_room(seed).astype(np.float32))
     return paths
 
 

@@ -10,26 +10,23 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from fastproto.driver.machine import choose_device
+
 T = TypeVar("T")
 
 
 def join(device: str | None) -> torch.device:
     """Join the other processes, if `torchrun` started some, and return this one's device: by default its own GPU."""
     launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    name = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if launched and name.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise ValueError(f"under torchrun each process takes its own GPU; give --device cuda, not {name}")
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0) if launched else 0}"
-    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if name not in known:
-        raise ValueError(f"there is no device {name}; this machine has {', '.join(known)}")
-    if name != "cpu":
-        torch.cuda.set_device(name)
+    if launched and str(device).startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise ValueError(f"under torchrun each process takes its own GPU; give --device cuda, not {device}")
+    chosen = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)) if launched else None)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
     if launched and not dist.is_initialized():
-        dist.init_process_group("gloo" if name == "cpu" else "nccl")
+        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
         atexit.register(dist.destroy_process_group)
-    return torch.device(name)
+    return chosen
 
 
 def processes() -> int:

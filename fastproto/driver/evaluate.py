@@ -14,18 +14,13 @@ from fastproto.data.episodes import EvaluationEpisodes, Sampler
 from fastproto.data.loading import ahead
 from fastproto.data.saved import SavedEpisodes
 from fastproto.driver import distributed
+from fastproto.driver.building import load_model
 from fastproto.driver.checkpoints import read_weights
 from fastproto.driver.features import FeatureCache
 from fastproto.driver.files import atomic_write, require_writable
+from fastproto.driver.machine import choose_precision, choose_workers
 from fastproto.driver.metric import Tally
-from fastproto.driver.models import (
-    NUMERICAL_ERRORS,
-    EpisodeError,
-    FewShot,
-    choose_precision,
-    choose_workers,
-    load_model,
-)
+from fastproto.driver.models import NUMERICAL_ERRORS, EpisodeError, FewShot
 from fastproto.driver.recipes import EVALUATION_CACHE_GB, published_repeats
 
 Episodes = EvaluationEpisodes | SavedEpisodes
@@ -55,6 +50,7 @@ def evaluate(
     workers: int | None = None,
     cache_gb: float = EVALUATION_CACHE_GB,
     cache: FeatureCache | None = None,
+    blocks: Blocks | None = None,
     json_file: Path | None = None,
     predictions_file: Path | None = None,
     **sampling: Any,
@@ -62,14 +58,14 @@ def evaluate(
     """Score a checkpoint, or a method without weights, on episodes drawn from `data` or saved in `episodes`.
 
     `sampling` is `repeats` and the keywords of `Sampler`. Ways and shots default to those of the checkpoint.
+    Calls can share a `cache`, and the `blocks` of `data`.
     """
     source = checkpoint or encoder_weights
     if source is None or (any([method, encoder_weights]) if checkpoint else not method):
         raise ValueError("give either --checkpoint, or --method with --encoder-weights")
     target, weights = distributed.join(device), read_weights(source, dataset)
     workers = choose_workers(workers, target)
-    outputs = [path for path in (json_file, predictions_file) if path]
-    distributed.from_main(lambda: _require_outputs(outputs, weights.path))
+    distributed.from_main(lambda: require_writable(json_file, predictions_file, inputs=[weights.path]))
     benchmark, fold, seen = weights.benchmark(dataset, fold, data)
     cache = cache or FeatureCache(cache_gb)
     model = load_model(weights, method, options, features, dataset=benchmark.name, cache=cache).to(target)
@@ -82,7 +78,7 @@ def evaluate(
         repeats = sampling.pop("repeats", None)
         trained_as: dict[str, Any] = {"ways": weights.ways, "shots": weights.shots} if checkpoint else {}
         sampling.setdefault("protocol", weights.protocol)
-        sampler = Sampler(Blocks(data, benchmark), **trained_as | sampling)
+        sampler = Sampler(blocks or Blocks(data, benchmark), **trained_as | sampling)
         tests = EvaluationEpisodes(sampler, fold, repeats or published_repeats(sampler.protocol.name, sampler.ways))
         report |= sampler.settings() | {"leak": sampler.protocol.name == "classic", "fold": fold}
         report["left_out"] = benchmark.names(
@@ -113,11 +109,6 @@ def evaluate(
         with atomic_write(predictions_file) as file:
             np.savez_compressed(file, allow_pickle=False, **predictions)
     return Evaluation(report, predictions, tests, tally, model)
-
-
-def _require_outputs(outputs: list[Path], source: Path) -> None:
-    for index, path in enumerate(outputs):
-        require_writable(path, source, *outputs[:index])
 
 
 def run_episodes(

@@ -3,7 +3,7 @@
 import glob
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -62,12 +62,20 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def require_writable(path: Path, *inputs: Path) -> None:
-    """Raise now if writing `path` after the long work would fail, or would replace one of the inputs."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a regular file")
-    if any(path.resolve() == other.resolve() for other in inputs):
-        raise ValueError(f"{path} is in use by this command; choose another name for the output")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"cannot write {path}: {folder} is not a writable folder")
+def require_writable(*outputs: Path | None, inputs: Iterable[Path] = ()) -> None:
+    """Raise now if writing the outputs after the long work would fail, or would replace an input or each other."""
+    taken = list(inputs)
+    for path in filter(None, outputs):
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is not a regular file")
+        if any(_same_file(path, other) for other in taken):
+            raise ValueError(f"{path} is in use by this command; choose another name for the output")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise ValueError(f"cannot write {path}: {folder} is not a writable folder")
+        taken.append(path)
+
+
+def _same_file(path: Path, other: Path) -> bool:
+    # Where case does not matter, another spelling may name the same file.
+    return path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve()

@@ -15,10 +15,11 @@ from fastproto.data.episodes import PretrainingClouds, TrainingEpisodes
 from fastproto.data.loading import ahead
 from fastproto.data.protocols import Stream, generator
 from fastproto.driver import distributed
-from fastproto.driver.checkpoints import CHECKPOINT, Checkpoint, under
-from fastproto.driver.models import NUMERICAL_ERRORS, EpisodeError, FewShot, Model, Pretraining, load_state
+from fastproto.driver.checkpoints import CHECKPOINT, Checkpoint
+from fastproto.driver.models import NUMERICAL_ERRORS, EpisodeError, FewShot, Model, Pretraining
 from fastproto.driver.recipes import SCHEDULES, Recipe
 from fastproto.driver.runs import RunFolder
+from fastproto.states import load_state, under
 
 OPTIMISERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 

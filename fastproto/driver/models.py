@@ -1,7 +1,6 @@
 """An encoder joined to a method, and to the pre-training head: clouds in, a loss or labels out."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -9,20 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastproto.coseg import COSeg, fine_tuning_loss
+from fastproto.coseg import fine_tuning_loss
 from fastproto.data.episodes import Episode
 from fastproto.data.protocols import Cloud
-from fastproto.driver.checkpoints import State, Weights
 from fastproto.driver.features import Encoded, FeatureCache
-from fastproto.driver.recipes import EVALUATION_CACHE_GB, PRECISIONS, UNCALIBRATED
+from fastproto.driver.recipes import UNCALIBRATED
+from fastproto.driver.weights import Weights
 from fastproto.encoders.dgcnn import DGCNN, DGCNNSegmenter
 from fastproto.encoders.stratified import StratifiedSegmenter, StratifiedTransformer, interpolate
 from fastproto.method import Clouds
-from fastproto.methods import build_method, check_options, default_options
 from fastproto.mpti import ConvergenceError
 from fastproto.prototypes import cross_entropy
+from fastproto.states import load_state
 
-DATASET_OPTIONS: dict[str, dict[str, Any]] = {"scannet": {"sigma": 5.0, "layers": 4}}
 NUMERICAL_ERRORS = (ConvergenceError, FloatingPointError)
 
 
@@ -30,65 +28,18 @@ class EpisodeError(RuntimeError):
     """An episode or batch gave no usable result."""
 
 
-class Kind(NamedTuple):
-    """A family of encoders."""
+class Networks(NamedTuple):
+    """One kind of encoder."""
 
     encoder: Callable[..., Any]
-    segmenter: Callable[[int], nn.Module]
-    channels: int
-    frozen_features: str  # the default when the encoder is frozen
-    learning_features: str
+    segmenter: Callable[[int], nn.Module]  # the same backbone under its pre-training head
+    channels: int  # that it reads of a cloud's nine
 
 
-ENCODERS = {
-    "dgcnn": Kind(DGCNN, DGCNNSegmenter, 9, "edges", "attention"),
-    "stratified": Kind(StratifiedTransformer, StratifiedSegmenter, 6, "upsampled", "upsampled"),
+NETWORKS = {
+    "dgcnn": Networks(DGCNN, DGCNNSegmenter, 9),
+    "stratified": Networks(StratifiedTransformer, StratifiedSegmenter, 6),
 }
-
-
-def choose_precision(name: str | None, device: torch.device, *, learning: bool) -> str:
-    """Return the named precision, or bfloat16 for an encoder that learns on a GPU that has it."""
-    if name not in (None, *PRECISIONS):
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {name!r}")
-    mixed = learning and device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return name or ("bfloat16" if mixed else "float32")
-
-
-def choose_workers(count: int | None, device: torch.device) -> int:
-    """Return the number of loader threads. A CPU has no idle core to load on, and a GPU leaves it many."""
-    if count is not None or device.type == "cpu":
-        return count or 0
-    return max(1, min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
-
-
-def method_options(method: str, dataset: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return every option of the method: those given, then the data set's published ones, then the defaults."""
-    options = default_options(method)
-    if unknown := [name for name in given if name not in options]:
-        raise ValueError(f"--set {unknown[0]}: the options of {method} are {', '.join(options)}")
-    published = {name: value for name, value in DATASET_OPTIONS.get(dataset or "", {}).items() if name in options}
-    return options | published | dict(given)
-
-
-def load_state(module: nn.Module, state: State, source: object) -> None:
-    try:
-        module.load_state_dict(state)
-    except RuntimeError as error:
-        raise ValueError(f"{source} does not fit these settings: {' '.join(str(error).split())}") from error
-
-
-def load_encoder(weights: Weights, features: str | None, *, learning: bool) -> tuple[Any, str]:
-    """Return the encoder and the name of its features, which default to those that the weights were trained with."""
-    kind = ENCODERS[weights.kind]
-    features = features or weights.features or (kind.learning_features if learning else kind.frozen_features)
-    encoder = kind.encoder(features=features)
-    if weights.encoder is not None and features == weights.features:
-        load_state(encoder, weights.encoder, weights.path)
-    elif learning or len(encoder.state_dict()) == len(encoder.backbone.state_dict()):
-        load_state(encoder.backbone, weights.backbone, weights.path)
-    else:
-        raise ValueError(f"{weights.path} has no layers for --features {features}, and a frozen encoder learns none")
-    return encoder, features
 
 
 class Model(nn.Module):
@@ -98,7 +49,7 @@ class Model(nn.Module):
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.channels, self.precision = ENCODERS[kind].channels, "float32"
+        self.channels, self.precision = NETWORKS[kind].channels, "float32"
         self.done = 1.0  # the fraction of its training that lies behind it
 
     def _joined(self, arrays: list[Any]) -> Tensor:
@@ -125,7 +76,7 @@ class Pretraining(Model):
 
     def __init__(self, kind: str, classes: int) -> None:
         super().__init__(kind)
-        self.encoder = ENCODERS[kind].segmenter(classes)
+        self.encoder = NETWORKS[kind].segmenter(classes)
 
     def loss(self, clouds: list[Cloud]) -> Tensor:
         encoded = self._run_encoder(clouds)
@@ -136,7 +87,7 @@ class FewShot(Model):
     """A frozen encoder stays in evaluation mode, and the features of keyed clouds are cached."""
 
     def __init__(self, encoder: Any, method: Any, *, frozen: bool, cache: FeatureCache) -> None:
-        super().__init__(next(name for name, kind in ENCODERS.items() if type(encoder) is kind.encoder))
+        super().__init__(next(name for name, kind in NETWORKS.items() if type(encoder) is kind.encoder))
         self.encoder, self.method, self.frozen = encoder.requires_grad_(not frozen), method, frozen
         self.settings: dict[str, Any] = {}  # the names and options that it was built from
         self.cache, self.encoder_identity = cache, object()  # equal for encoders that give equal features
@@ -238,67 +189,6 @@ class COSegFewShot(FewShot):
     def _raw(self, clouds: list[Cloud], ways: int) -> Clouds:
         offsets = _offsets(len(cloud.points) for cloud in clouds)
         return self._with_labels(Encoded(self._points(clouds), None, offsets), clouds, ways)
-
-
-def _build_coseg(
-    weights: Weights, options: Mapping[str, Any], features: str | None, *, frozen: bool, cache: FeatureCache
-) -> FewShot:
-    if weights.kind != "stratified":
-        raise ValueError(f"coseg needs a Stratified Transformer, and {weights.path} holds a {weights.kind} encoder")
-    if features not in (None, "joined"):
-        raise ValueError(f"coseg always reads the joined features, not --features {features}")
-    check_options("coseg", options)
-    network = COSeg(**options)
-    load_state(network.encoder.backbone, weights.backbone, weights.path)
-    return COSegFewShot(network.encoder, network.head, frozen=frozen, cache=cache)
-
-
-def build_model(
-    weights: Weights,
-    method: str,
-    options: Mapping[str, Any],
-    features: str | None,
-    *,
-    dataset: str | None,
-    frozen: bool,
-    cache: FeatureCache,
-) -> FewShot:
-    """Return an untrained method on the weights' encoder."""
-    options = method_options(method, dataset, options)
-    if method == "coseg":
-        model, features = _build_coseg(weights, options, features, frozen=frozen, cache=cache), "joined"
-    else:
-        encoder, features = load_encoder(weights, features, learning=not frozen)
-        model = FewShot(encoder, build_method(method, encoder.dim, **options), frozen=frozen, cache=cache)
-    model.encoder_identity = (weights.digest(), features)
-    model.settings = {"method": method, "options": options, "encoder": weights.kind, "features": features}
-    return model
-
-
-def load_model(
-    weights: Weights,
-    method: str | None = None,
-    options: Mapping[str, Any] = {},
-    features: str | None = None,
-    *,
-    dataset: str | None = None,
-    cache: FeatureCache | None = None,
-) -> FewShot:
-    """Return, ready to predict, the file's own method, or the named one without weights on the file's encoder."""
-    state = None
-    if method is None:
-        if weights.method is None:
-            raise ValueError(f"{weights.path} holds only an encoder; give it as --encoder-weights, with a --method")
-        if features not in (None, weights.features):
-            raise ValueError(f"{weights.path} was trained on {weights.features} features, not {features}")
-        method, state, options = weights.method, weights.method_state, {**weights.options, **options}
-    cache = cache or FeatureCache(EVALUATION_CACHE_GB)
-    model = build_model(weights, method, options, features, dataset=dataset, frozen=True, cache=cache)
-    if state is not None:
-        load_state(model.method, state, weights.path)
-    elif model.method.state_dict():
-        raise ValueError(f"{method} has weights of its own; train it, and give the run as --checkpoint")
-    return model.eval()
 
 
 def _offsets(sizes: Iterable[int]) -> Tensor:

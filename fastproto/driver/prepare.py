@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fastproto.data.blocks import BLOCKS, ROOMS, Blocks, class_counts, cut_room, room_origin
+from fastproto.data.arrays import write_array
+from fastproto.data.blocks import BLOCKS, ROOMS, Blocks, Summary, check_points, cut_room, room_origin, take_block
 from fastproto.data.datasets import DATASETS, SCANS, Dataset, own_dataset
 from fastproto.data.description import DESCRIPTION, FORMAT, RECORDS, read_record, stamp
 from fastproto.data.raw import RawRoom, ScanReader, s3dis_rooms, scan_files, scannet_rooms
@@ -130,7 +131,7 @@ def _sources(room: RawRoom, reading: dict[str, Any]) -> dict[str, Any]:
 
 def _is_done(data: Path, room: RawRoom, reading: dict[str, Any]) -> bool:
     record = read_record(data / RECORDS / f"{room.name}.json")
-    if record is None or record["sources"] != _sources(room, reading):
+    if record is None or "checksums" not in record or record["sources"] != _sources(room, reading):
         return False
     return all((data / name).exists() and stamp(data / name) == made for name, made in record["stamps"].items())
 
@@ -142,7 +143,7 @@ def _write_room(data: Path, dataset: Dataset, reading: dict[str, Any], room: Raw
     try:
         points = room.read(room.files, notes)
         if len(points):
-            class_counts(points, f"room {room.name}", dataset)
+            check_points(points, f"room {room.name}", dataset)
     except OSError as error:
         return notes, f"{error.filename}: {error.strerror}"
     except ValueError as error:
@@ -155,26 +156,25 @@ def _write_room(data: Path, dataset: Dataset, reading: dict[str, Any], room: Raw
     earlier = [*takewhile(Path.exists, (data / block_name(number) for number in count()))]
     for path in [record, *reversed(earlier)]:
         path.unlink(missing_ok=True)
-    stamps, counts = {}, {}
+    stamps, counts, checksums = {}, {}, {}
     stamps[str(ROOMS / f"{room.name}.npy")] = _write_array(data / ROOMS / f"{room.name}.npy", points)
     if len(points):
-        points[:, :3] -= room_origin(points)
-        for number, rows in enumerate(cut_room(points[:, :2])):
-            block, name = points[rows], block_name(number)
-            stamps[str(name)] = _write_array(data / name, block)
-            counts[str(name)] = class_counts(block, name, dataset).tolist()
+        origin = room_origin(points)
+        for number, rows in enumerate(cut_room(points[:, :2] - origin[:2])):
+            block, name = take_block(points, rows, origin), str(block_name(number))
+            stamps[name] = _write_array(data / name, block)
+            counts[name], checksums[name] = Summary.of(block, dataset)
     if not counts:
         notes.append(f"room {room.name} has no 1 m block with enough points")
-    _write_json(record, {"format": FORMAT, "sources": sources, "stamps": stamps, "counts": counts})
+    _write_json(
+        record, {"format": FORMAT, "sources": sources, "stamps": stamps, "counts": counts, "checksums": checksums}
+    )
     return notes, None
 
 
 def _write_array(path: Path, array: np.ndarray) -> list[int]:
-    array = np.ascontiguousarray(array, dtype=np.float64)
-    # np.save hides the cause of a failed write.
     with atomic_write(path) as file:
-        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
-        file.write(array.reshape(-1).data)
+        write_array(file, array.astype(np.float64, copy=False))
     return stamp(path)
 
 

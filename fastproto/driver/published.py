@@ -2,17 +2,20 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from textwrap import shorten
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastproto.coseg import convert_state
+from fastproto.data.datasets import DATASETS
 from fastproto.data.pickles import load_plain
+from fastproto.driver.building import method_options
+from fastproto.driver.weights import Weights
 from fastproto.encoders.dgcnn import DGCNN
 from fastproto.methods import build_method
-
-State = dict[str, Tensor]
+from fastproto.states import State, check_state, under
 
 # SHA-256 prefixes of QGE's files, with the data set and the fold in the file's name.
 _KNOWN = {
@@ -52,104 +55,86 @@ _EPISODIC = {
 }
 
 
-class Published(NamedTuple):
-    backbone: State  # for the encoder's `backbone`
-    encoder_features: str | None  # None in a pre-training file, as are the next three
-    encoder: State | None  # for the encoder with those features
-    method: str | None
-    method_state: State | None
-    method_options: dict[str, Any]
-    dataset: str | None  # None for a file that is not known by its hash, as is the fold
-    fold: int | None  # in the standard numbering
-    notes: list[str]  # what was assumed, for the user to read
-    kind: str = "dgcnn"  # of encoder
-    classifier: State | None = None  # of the base classes, in COSeg's files
-
-
-def read_published(path: str | Path, dataset: str | None = None) -> Published:
+def read_published(path: str | Path, dataset: str | None = None) -> Weights:
     """Read a pre-training or an episodic checkpoint. No code in it can run.
 
     Args:
         dataset: what the user says the file was trained on. It sets sigma for a file that is not known by its hash.
     """
-    data = Path(path).read_bytes()
+    path = Path(path)
+    data = path.read_bytes()
     content = load_plain(path, data)
     if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):
         return _coseg(path, content["state_dict"])
-    known, fold = _KNOWN.get(hashlib.sha256(data).hexdigest()[:16], (None, None))
-    notes = [f"{path} is QGE's published file for {known} S{fold}"] if known else []
-    if known == "scannet" and fold is not None:
-        fold = 1 - fold
-        notes.append(f"QGE numbers the ScanNet folds the other way round, so this is fold {fold} here")
-    episodic, weights = _weights(path, content)
-    if not episodic:
+    weights, (episodic, tensors) = Weights(path, {}), _tensors(path, content)
+    if known := _KNOWN.get(hashlib.sha256(data).hexdigest()[:16]):
+        _identify(weights, *known)
+    if episodic:
+        _add_episodic(weights, tensors, weights.dataset or dataset)
+    else:
         with torch.device("meta"):
             backbone = DGCNN().backbone
-        (state,) = _rename(path, weights, _BACKBONE, backbone)
-        return Published(state, None, None, None, None, {}, known, fold, notes)
+        (weights.backbone,) = _rename(path, tensors, _BACKBONE, backbone)
+    return weights
 
-    features = "linear" if "linear_mapper.weight" in weights else "attention"
-    method = "attmpti-qge" if any(key.startswith("cross_") for key in weights) else "attmpti"
-    options: dict[str, Any] = {"sigma": 5.0 if (known or dataset) == "scannet" else 1.0}
-    notes.append(f"sigma is {options['sigma']:g}: the file does not hold it; 1 is used on S3DIS and 5 on ScanNet")
-    if method == "attmpti":
-        notes.append("read as AttMPTI; a ProtoNet file of that release has the same keys and cannot be told from it")
+
+def _identify(weights: Weights, dataset: str, fold: int) -> None:
+    weights.notes.append(f"{weights.path} is QGE's published file for {dataset} S{fold}")
+    if dataset == "scannet":
+        fold = 1 - fold
+        weights.notes.append(f"QGE numbers the ScanNet folds the other way round, so this is fold {fold} here")
+    weights.dataset, weights.fold = dataset, fold
+    weights.base_classes = DATASETS[dataset].names(DATASETS[dataset].base_classes(fold))
+
+
+def _add_episodic(weights: Weights, tensors: State, dataset: str | None) -> None:
+    weights.encoder_features = "linear" if "linear_mapper.weight" in tensors else "attention"
+    weights.method = "attmpti-qge" if any(key.startswith("cross_") for key in tensors) else "attmpti"
+    sigma = weights.method_options["sigma"] = method_options("attmpti", dataset, {})["sigma"]
+    weights.notes.append(f"sigma is {sigma:g}: the file does not hold it; 1 is used on S3DIS and 5 on ScanNet")
+    if weights.method == "attmpti":
+        weights.notes.append("read as AttMPTI; a ProtoNet file of that release has the same keys, and looks alike")
     else:
-        options["hr_loss"] = "release"
+        weights.method_options["hr_loss"] = "release"
     with torch.device("meta"):
-        modules = DGCNN(features), build_method(method, DGCNN.dim)
-    encoder, state = _rename(path, weights, _EPISODIC, *modules)
-    shared = {key.removeprefix("backbone."): value for key, value in encoder.items() if key.startswith("backbone.")}
-    return Published(shared, features, encoder, method, state, options, known, fold, notes)
+        modules = DGCNN(weights.encoder_features), build_method(weights.method, DGCNN.dim)
+    weights.encoder, weights.method_state = _rename(weights.path, tensors, _EPISODIC, *modules)
+    weights.backbone = under("backbone", weights.encoder)
 
 
-def _coseg(path: str | Path, state: State) -> Published:
+def _coseg(path: Path, state: State) -> Weights:
     release = convert_state(state, path)
-    file = Published(release.backbone, None, None, None, None, {}, None, None, [], "stratified", release.classifier)
-    if release.model is None:
-        return file
-    encoder, head = (
-        {key.removeprefix(part): value for key, value in release.model.items() if key.startswith(part)}
-        for part in ("encoder.", "head.")
-    )
-    return file._replace(
-        encoder_features="joined", encoder=encoder, method="coseg", method_state=head, method_options=release.settings
-    )
+    weights = Weights(path, release.backbone, "stratified", classifier=release.classifier)
+    if release.model is not None:
+        weights.encoder_features, weights.encoder = "joined", under("encoder", release.model)
+        weights.method, weights.method_state = "coseg", under("head", release.model)
+        weights.method_options, weights.ways = release.settings, release.settings["ways"]
+    return weights
 
 
-def _weights(path: str | Path, content: Any) -> tuple[bool, State]:
+def _tensors(path: Path, content: Any) -> tuple[bool, State]:
     """Return whether the file is an episodic one, and its tensors."""
     entries = content if isinstance(content, dict) else {}
-    weights = entries.get("model_state_dict", entries.get("params"))
-    if not isinstance(weights, dict):
-        found = _some(list(entries)) if entries else f"a {type(content).__name__}"
+    tensors = entries.get("model_state_dict", entries.get("params"))
+    if not isinstance(tensors, dict):
+        found = shorten(", ".join(map(str, entries)), 80) if entries else f"a {type(content).__name__}"
         wanted = "'params', 'model_state_dict' or 'state_dict'"
         raise ValueError(f"{path} is not AttMPTI's or QGE's, nor COSeg's: it holds {found}, and no {wanted}")
-    return "model_state_dict" in entries, {str(key): value for key, value in weights.items()}
+    # Their linear layers are convolutions of size one.
+    return "model_state_dict" in entries, {
+        str(key): value.squeeze(tuple(range(2, value.ndim))) if isinstance(value, Tensor) else value
+        for key, value in tensors.items()
+    }
 
 
-def _rename(path: str | Path, weights: State, names: dict[str, str], *modules: nn.Module) -> list[State]:
+def _rename(path: Path, tensors: State, names: dict[str, str], *modules: nn.Module) -> list[State]:
     """Return a state dict for each module. Between them they must use every tensor of the file."""
-    unused, missing, faults = dict(weights), [], []
-    states: list[State] = [{} for _ in modules]
-    for module, state in zip(modules, states, strict=True):
-        for key, wanted in module.state_dict().items():
-            owner, _, entry = key.rpartition(".")
-            theirs = f"{names[owner]}.{entry}"
-            value = unused.pop(theirs, None)
-            if not isinstance(value, Tensor):
-                missing.append(theirs)
-            elif value.shape[:2] != wanted.shape or value.numel() != wanted.numel():
-                faults.append(f"{theirs} is {tuple(value.shape)} where {tuple(wanted.shape)} is needed")
-            elif not value.isfinite().all():
-                raise ValueError(f"{path} is damaged: {theirs} is not finite")
-            else:
-                state[key] = value.reshape(wanted.shape)
-    kinds = (("wrong shapes", faults), ("missing", missing), ("unexpected", list(unused)))
-    if mismatch := "; ".join(f"{kind}: {_some(keys)}" for kind, keys in kinds if keys):
-        raise ValueError(f"{path} is not the DGCNN model of AttMPTI or QGE; {mismatch}")
-    return states
 
+    def theirs(key: str) -> str:
+        owner, _, entry = key.rpartition(".")
+        return f"{names[owner]}.{entry}"
 
-def _some(items: list[Any]) -> str:
-    return ", ".join(map(str, items[:3])) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+    states = [module.state_dict() for module in modules]
+    wanted = {theirs(key): value for state in states for key, value in state.items()}
+    check_state(tensors, wanted, f"{path} is not a sound DGCNN model of AttMPTI's or QGE's")
+    return [{key: tensors[theirs(key)] for key in state} for state in states]

@@ -1,11 +1,10 @@
-"""The published training recipes, and the other defaults that the command line shows."""
+"""The published recipes, and the other defaults that the command line shows. It imports no torch, for quick help."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-DEFAULT_PROTOCOLS = {"dgcnn": "uniform", "stratified": "corrected"}  # by encoder
 PRECISIONS = ("float32", "bfloat16")
 PRETRAINING_EPOCHS = 100
 UNCALIBRATED = 0.01  # the fraction of its run in which COSeg only gathers base prototypes: one epoch in 100
@@ -42,17 +41,41 @@ RECIPES = {
     "coseg": Recipe("adamw", 5e-5, None, 0.01, "tenths", 10_000, train_encoder=True, augment=True, batch_size=4),
 }
 
-# Their steps follow from the size of the data.
-PRETRAINING = {
-    "dgcnn": Recipe("adam", 1e-3, None, 1e-4, "halve-once", 0, True, True, batch_size=16),
-    "stratified": Recipe("adamw", 6e-3, None, 0.01, "tenths", 0, True, True, batch_size=8, block_factor=0.1),
+# Every method of the command line, with its recipe.
+METHODS = {
+    **dict.fromkeys(("warm", "discriminant", "warm-qge", "fps"), "warm"),
+    **dict.fromkeys(("protonet", "protonet-qge", "attmpti", "attmpti-qge"), "episodic"),
+    "coseg": "coseg",
+}
+DATASET_OPTIONS: dict[str, dict[str, Any]] = {"scannet": {"sigma": 5.0, "layers": 4}}
+
+
+class EncoderDefaults(NamedTuple):
+    protocol: str
+    features: tuple[str, ...]  # the first is a frozen encoder's
+    learning_features: str
+    pretraining: Recipe  # its steps follow from the size of the data
+
+
+ENCODERS = {
+    "dgcnn": EncoderDefaults(
+        "uniform",
+        ("edges", "attention", "linear"),
+        "attention",
+        Recipe("adam", 1e-3, None, 1e-4, "halve-once", 0, True, True, batch_size=16),
+    ),
+    "stratified": EncoderDefaults(
+        "corrected",
+        ("upsampled", "coarse", "joined"),
+        "upsampled",
+        Recipe("adamw", 6e-3, None, 0.01, "tenths", 0, True, True, batch_size=8, block_factor=0.1),
+    ),
 }
 
 
 def published_recipe(method: str, shots: int, name: str | None = None) -> Recipe:
     """Return the named recipe, or the one that the method was published with."""
-    own = dict.fromkeys(("warm", "warm-qge", "discriminant", "fps"), "warm") | {"coseg": "coseg"}
-    name = name or own.get(method, "episodic")
+    name = name or METHODS[method]
     recipe = RECIPES[name]
     return replace(recipe, steps=2 * recipe.steps) if name == "warm" and shots > 1 else recipe
 

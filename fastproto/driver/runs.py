@@ -40,11 +40,10 @@ class RunFolder:
             write_checkpoint(self.path / CHECKPOINT, fresh)
             self._stack.callback(self._remove_if_unstarted)
         saved = read_checkpoint(self.path / CHECKPOINT)
-        was, now = saved.settings, fresh.settings
-        if changes := [
-            f"{name} was {was.get(name)} and is now {now[name]}" for name in now if was.get(name) != now[name]
-        ]:
-            shown = "; ".join(changes[:3])
+        now = fresh.settings
+        was = {"data_checksum": now["data_checksum"]} | saved.settings  # The format does not require that one.
+        if changed := [name for name in now if was.get(name) != now[name]]:
+            shown = "; ".join(f"{name} was {was.get(name)} and is now {now[name]}" for name in changed[:3])
             raise ValueError(f"{self.path} holds a run with other settings ({shown}); repeat them or change --output")
         with (self.path / METRICS).open("a+b") as log:
             log.seek(0)

@@ -9,18 +9,13 @@ from fastproto.data.description import find_dataset
 from fastproto.data.episodes import PretrainingClouds, Sampler, TrainingEpisodes
 from fastproto.data.protocols import Protocol
 from fastproto.driver import distributed
+from fastproto.driver.building import build_model
 from fastproto.driver.checkpoints import read_weights
 from fastproto.driver.features import FeatureCache
 from fastproto.driver.loop import fit, seed_torch
-from fastproto.driver.models import COSegFewShot, Pretraining, build_model, choose_precision, choose_workers
-from fastproto.driver.recipes import (
-    DEFAULT_PROTOCOLS,
-    PRETRAINING,
-    PRETRAINING_EPOCHS,
-    TRAINING_CACHE_GB,
-    adjusted,
-    published_recipe,
-)
+from fastproto.driver.machine import choose_precision, choose_workers
+from fastproto.driver.models import COSegFewShot, Pretraining
+from fastproto.driver.recipes import ENCODERS, PRETRAINING_EPOCHS, TRAINING_CACHE_GB, adjusted, published_recipe
 from fastproto.driver.runs import require_run_folder
 from fastproto.methods import default_options
 
@@ -46,16 +41,17 @@ def pretrain(
     if (benchmark := find_dataset(dataset, data)) is None:
         raise ValueError(f"{data} does not say whose classes it has; give --dataset")
     base_classes = benchmark.names(benchmark.base_classes(fold))
-    augment = changes.get("augment", PRETRAINING[encoder].augment)
-    protocol = Protocol.of(DEFAULT_PROTOCOLS[encoder], points, augment=augment, dataset=benchmark.name)
+    defaults = ENCODERS[encoder]
+    augment = changes.get("augment", defaults.pretraining.augment)
+    protocol = Protocol.of(defaults.protocol, points, augment=augment, dataset=benchmark.name)
     clouds = PretrainingClouds(Blocks(data, benchmark), fold, protocol, seed)
-    recipe = adjusted(PRETRAINING[encoder], changes, distributed.processes(), PRETRAINING_EPOCHS * clouds.epoch)
+    recipe = adjusted(defaults.pretraining, changes, distributed.processes(), PRETRAINING_EPOCHS * clouds.epoch)
 
     seed_torch(seed)
     model = Pretraining(encoder, len(base_classes) + 1).to(target)
     model.precision = choose_precision(precision, target, learning=True)
     settings = {"encoder": encoder, "dataset": benchmark.name, "fold": fold, "base_classes": base_classes}
-    settings |= {"data": clouds.blocks.fingerprint(), "points": protocol.points, "seed": seed}
+    settings |= _identity(clouds.blocks) | {"points": protocol.points, "seed": seed}
     distributed.say(
         f"pre-training {encoder} on {', '.join(base_classes)}: {recipe.steps} steps of {recipe.batch_size} "
         f"out of {clouds.epoch} blocks, {_place(target, model.precision)}"
@@ -84,10 +80,14 @@ def train(
     workers: int | None = None,
     cache_gb: float = TRAINING_CACHE_GB,
     cache: FeatureCache | None = None,
+    blocks: Blocks | None = None,
     resume: bool = False,
     **changes: Any,
 ) -> None:
-    """Train a method on episodes of the fold's base classes. `changes` replace fields of the published `Recipe`."""
+    """Train a method on episodes of the fold's base classes. `changes` replace fields of the published `Recipe`.
+
+    Calls can share a `cache`, and the `blocks` of `data`.
+    """
     target = distributed.join(device)
     distributed.from_main(lambda: require_run_folder(output, resume=resume))
     plan = adjusted(published_recipe(method, shots, recipe), changes, distributed.processes())
@@ -107,12 +107,12 @@ def train(
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"{method} has nothing to learn on a frozen encoder; use `evaluate --method {method}`")
 
-    blocks, protocol = Blocks(data, benchmark), protocol or weights.protocol
+    blocks, protocol = blocks or Blocks(data, benchmark), protocol or weights.protocol
     sampling: dict[str, Any] = {"ways": ways, "shots": shots, "protocol": protocol, "points": points, "seed": seed}
     episodes = TrainingEpisodes(Sampler(blocks, **sampling, augment=plan.augment, fixed=frozen), fold)
     settings = model.settings | episodes.sampler.settings()
     settings |= {"dataset": benchmark.name, "fold": fold, "base_classes": list(dict.fromkeys(base_classes + seen))}
-    settings |= {"data": blocks.fingerprint(), "encoder_weights": weights.digest()}
+    settings |= _identity(blocks) | {"encoder_weights": weights.digest()}
 
     drawn = benchmark.names(episodes.classes)
     if scarce := [name for name in base_classes if name not in drawn]:
@@ -125,6 +125,10 @@ def train(
         f"{_place(target, model.precision)}"
     )
     fit(model, episodes, plan, settings, output, resume=resume, workers=choose_workers(workers, target))
+
+
+def _identity(blocks: Blocks) -> dict[str, Any]:
+    return {"data": blocks.fingerprint(), "data_checksum": blocks.checksum()}
 
 
 def _place(device: object, precision: str) -> str:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fastproto.checks import check_choice
 from fastproto.encoders.layers import EdgeConv, Pointwise, SelfAttention
 from fastproto.ops.arguments import as_float, as_offsets
 
@@ -45,8 +46,7 @@ class DGCNN(nn.Module):
 
     def __init__(self, features: str = "edges") -> None:
         super().__init__()
-        if features not in FEATURES:
-            raise ValueError(f"features must be one of {', '.join(FEATURES)}, not {features!r}")
+        check_choice("features", features, FEATURES)
         self.features, self.backbone = features, Backbone()
         if features == "attention":
             self.attention = SelfAttention(CONTEXT, WIDTH)

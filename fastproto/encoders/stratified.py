@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, leaky_relu
 
 from fastproto import ops
+from fastproto.checks import check_choice
 from fastproto.encoders.kpconv import KPConv
 from fastproto.encoders.layers import SLOPE
 from fastproto.encoders.stratified_levels import Level, interpolate, partitions, sample_levels
@@ -181,8 +182,7 @@ class StratifiedTransformer(nn.Module):
 
     def __init__(self, features: str = "upsampled", *, coupled: bool = False) -> None:
         super().__init__()
-        if features not in FEATURES:
-            raise ValueError(f"features must be one of {', '.join(FEATURES)}, not {features!r}")
+        check_choice("features", features, FEATURES)
         self.features, self.backbone = features, Backbone(coupled)
         self.dim = WIDTHS[2] + (WIDTHS[1] if features == "joined" else 0)
 

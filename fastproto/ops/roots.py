@@ -1,6 +1,5 @@
 """Square root and inverse square root of positive semi-definite matrices."""
 
-import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastproto import backends
+from fastproto.checks import check_not_negative
 from fastproto.ops.arguments import as_float, floats
 from fastproto.ops.registration import gradient, operator
 
@@ -56,8 +56,7 @@ def _as_squares(name: str, value: Tensor) -> Tensor:
 
 @operator(_MATRICES, _MATRICES, matrices=_MATRICES, ridge=float)
 def _matrix_roots(matrices: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-    if not 0 <= ridge < math.inf:
-        raise ValueError(f"ridge must be finite and not negative, but is {ridge}")
+    check_not_negative(ridge=ridge)
     return backends.run("matrix_roots", matrices, ridge)
 
 

@@ -13,6 +13,12 @@ def write_room(data, name, room):
     np.save(data / ROOMS / f"{name}.npy", room)
 
 
+def recolour_one_point(data):
+    room = np.load(min((data / ROOMS).iterdir()), "r+")
+    room[77, 3] += 1
+    room.flush()
+
+
 def striped_room(seed=0, length=26):
     """A corridor whose metre i is a third class i mod 13, a third the next class, and a third clutter."""
     rng = np.random.default_rng(seed)

@@ -42,7 +42,7 @@ def test_rooms_and_ready_blocks_give_the_same_list(tmp_path, monkeypatch, row_me
 
     cut, ready = Blocks(tmp_path / "rooms", S3DIS), Blocks(tmp_path / "ready", S3DIS)
     assert cut.names == ready.names
-    assert cut.fingerprint() == ready.fingerprint()
+    assert (cut.fingerprint(), cut.checksum()) == (ready.fingerprint(), ready.checksum())
     in_order = [block for name in sorted(expected) for block in expected[name]]
     assert len(cut) == len(in_order)
     for index, block in enumerate(in_order):
@@ -76,7 +76,7 @@ def test_bad_values_name_the_file(tmp_path, column, value, message):
     ("room", "message"),
     [
         (np.zeros((2000, 6)), r"expected \(points, 7\)"),
-        (np.array([{"pickled": 1}]), "not a whole .npy array"),
+        (np.array([{"pickled": 1}]), "not a .npy file of numbers"),
         (striped_room(length=1) * (1000, 1000, 1000, 1, 1, 1, 1), "in metres"),
     ],
 )
@@ -91,7 +91,7 @@ def test_truncated_room_is_refused(tmp_path, size):
     write_room(tmp_path, "attic", striped_room(length=1))
     path = tmp_path / ROOMS / "attic.npy"
     path.write_bytes(path.read_bytes()[:size])
-    with pytest.raises(ValueError, match=r"attic\.npy is not a whole"):
+    with pytest.raises(ValueError, match=r"attic\.npy is truncated"):
         Blocks(tmp_path, S3DIS)
 
 
@@ -105,7 +105,7 @@ def test_threads_open_files_while_the_collector_lets_them_switch(tmp_path):
         time.sleep(1e-5)
 
     def opened(depth):
-        return opened(depth - 1) if depth else module._open(tmp_path / "room.npy").shape
+        return opened(depth - 1) if depth else module.open_array(tmp_path / "room.npy").shape
 
     np.save(tmp_path / "room.npy", np.zeros((2, 7)))
     thresholds = gc.get_threshold()

@@ -11,9 +11,9 @@ from fastproto.driver.checkpoints import CHECKPOINT, Checkpoint, read_checkpoint
 
 def test_run_holds_its_encoder_options_and_base_classes(warm_run, encoder_run):
     weights = read_weights(warm_run)
-    assert (weights.method, weights.features, weights.dataset, weights.fold) == ("warm", "edges", "s3dis", 0)
+    assert (weights.method, weights.encoder_features, weights.dataset, weights.fold) == ("warm", "edges", "s3dis", 0)
     assert weights.base_classes == ["floor", "wall", "window", "door", "table", "sofa"]
-    assert (weights.options["tokens"], weights.options["alignment"]) == (8, "whiten")
+    assert (weights.method_options["tokens"], weights.method_options["alignment"]) == (8, "whiten")
     torch.testing.assert_close(weights.backbone, read_weights(encoder_run / CHECKPOINT).backbone, rtol=0, atol=0)
 
 

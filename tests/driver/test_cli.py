@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fastproto.driver import cli
+from fastproto.driver import cli, recipes
 from fastproto.driver.checkpoints import CHECKPOINT, read_checkpoint
-from fastproto.driver.cli import options
 from fastproto.methods import METHODS
 from tests.data.folders import striped_room, write_room
 
@@ -39,7 +38,7 @@ def test_help_imports_neither_torch_nor_numpy():
 
 
 def test_command_line_offers_every_method():
-    assert set(options.METHODS) == {*METHODS, "coseg"}
+    assert set(recipes.METHODS) == {*METHODS, "coseg"}
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)
@@ -96,6 +95,8 @@ def test_colours_from_0_to_1_are_refused(run, tmp_path):
         (TRAIN + " --encoder-weights {tmp}/nothing", "nothing: No such file"),
         (TRAIN + " --output {warm}", "already holds a run"),
         (TRAIN + " --output {warm}/metrics.jsonl", "not a writable folder"),
+        (EVALUATE + f" --checkpoint {{warm}} --repeats {10**30}", "repeats"),
+        (EVALUATE + " --checkpoint {warm} --json {out} --predictions {out}", "in use"),
         (TRAIN + " --steps 0", "1 or more"),
         (TRAIN + " --steps 1e3", "whole number"),
         ("prepare s3dis {data} {out} --label-field kind", "--label-field is for scans"),

@@ -7,9 +7,9 @@ from fastproto.coseg import COSeg, convert_state
 from fastproto.data.blocks import Blocks
 from fastproto.data.datasets import S3DIS
 from fastproto.data.episodes import EvaluationEpisodes, Sampler
+from fastproto.driver.building import load_model, method_options
 from fastproto.driver.checkpoints import read_weights
 from fastproto.driver.evaluate import evaluate
-from fastproto.driver.models import load_model, method_options
 from fastproto.driver.train import train
 from fastproto.method import Clouds
 from tests.coseg.literal import few_shot_state

@@ -32,3 +32,9 @@ def test_absent_cpu_kernels_are_a_fault_with_its_reason(monkeypatch, capsys):
     monkeypatch.setattr(cpu, "extension", broken)
     assert cli.main(["doctor"]) == 1
     assert "the file is gone" in capsys.readouterr().out
+
+
+def test_a_misspelt_back_end_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(backends, "_forced", "cuda")
+    assert cli.main(["doctor"]) == 1
+    assert "(FASTPROTO_BACKEND) must be one of" in capsys.readouterr().err

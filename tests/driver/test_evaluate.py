@@ -7,8 +7,8 @@ import pytest
 from fastproto.data.blocks import Blocks
 from fastproto.data.datasets import S3DIS
 from fastproto.data.episodes import EvaluationEpisodes, Sampler
-from fastproto.driver.checkpoints import Weights
 from fastproto.driver.evaluate import evaluate, format_scores
+from fastproto.driver.weights import Weights
 from tests.data.folders import write_episode
 
 

@@ -7,9 +7,10 @@ import torch
 from fastproto.data.blocks import Blocks
 from fastproto.data.datasets import S3DIS
 from fastproto.data.episodes import EvaluationEpisodes, Sampler
+from fastproto.driver.building import load_model, method_options
 from fastproto.driver.checkpoints import read_weights
 from fastproto.driver.features import FeatureCache
-from fastproto.driver.models import FewShot, load_model, method_options
+from fastproto.driver.models import FewShot
 from fastproto.encoders.dgcnn import DGCNN
 from fastproto.methods import build_method
 

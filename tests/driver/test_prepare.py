@@ -36,7 +36,7 @@ def test_s3dis_gives_the_rooms_and_the_blocks_that_cutting_them_gives(raw, tmp_p
 
     shutil.copytree(tmp_path / "data" / ROOMS, tmp_path / "rooms" / ROOMS)
     ready, cut = Blocks(tmp_path / "data", S3DIS), Blocks(tmp_path / "rooms", S3DIS)
-    assert (len(ready), ready.fingerprint()) == (6, cut.fingerprint())
+    assert (len(ready), ready.fingerprint(), ready.checksum()) == (6, cut.fingerprint(), cut.checksum())
     assert all(np.array_equal(ready[index], cut[index]) for index in range(6))
 
 
@@ -91,8 +91,8 @@ def test_recorded_counts_spare_reading_until_a_block_changes(raw, tmp_path, monk
     prepare("s3dis", raw, tmp_path / "data", workers=1)
     path = tmp_path / "data" / BLOCKS / "Area_1_office_0_block_0.npy"
     np.save(path, np.load(path)[:1200])
-    opened, open_file = [], blocks_module._open
-    monkeypatch.setattr(blocks_module, "_open", lambda path: opened.append(path) or open_file(path))
+    opened, open_file = [], blocks_module.open_array
+    monkeypatch.setattr(blocks_module, "open_array", lambda path: opened.append(path) or open_file(path))
     assert Blocks(tmp_path / "data", S3DIS).sizes[0] == 1200
     assert opened == [path]
 

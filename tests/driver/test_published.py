@@ -7,6 +7,7 @@ import torch
 
 from fastproto.driver import published
 from fastproto.driver.published import read_published
+from fastproto.driver.weights import Weights
 from fastproto.encoders.dgcnn import DGCNN
 from fastproto.methods import build_method
 
@@ -57,7 +58,7 @@ def test_a_pretraining_file_gives_only_a_backbone(save):
     file, backbone = read_published(save({"params": weights})), DGCNN().backbone
     backbone.load_state_dict(file.backbone)
     assert torch.equal(backbone.stages[1].second.weight, weights["edge_convs.1.layer.3.weight"][..., 0, 0])
-    assert file[1:] == (None, None, None, None, {}, None, None, [], "dgcnn", None)
+    assert file == Weights(file.path, file.backbone)
 
 
 @pytest.mark.parametrize(
@@ -90,12 +91,12 @@ def test_scannet_sets_sigma_and_a_known_file_swaps_its_fold(save, monkeypatch):
     [
         (
             layer("edge_convs.0.layer.0", 64, 12, 1, 1),
-            r"edge_convs.0.layer.0.weight is \(64, 12, 1, 1\) where \(64, 18\)",
+            r"edge_convs.0.layer.0.weight is \(64, 12\) where \(64, 18\)",
         ),
         (layer("conv.layer.0", 512, 192, 3), r"conv.layer.0.weight is \(512, 192, 3\)"),
-        (layer("edge_convs.3.layer.0", 64, 128, 1, 1), "unexpected: edge_convs.3.layer.0.weight"),
-        ({"conv.layer.4.bias": None}, "missing: conv.layer.4.bias"),
-        ({"conv.layer.4.bias": torch.full((256,), torch.nan)}, "damaged: conv.layer.4.bias is not finite"),
+        (layer("edge_convs.3.layer.0", 64, 128, 1, 1), "unexpected .*: edge_convs.3.layer.0.weight"),
+        ({"conv.layer.4.bias": None}, "missing .*: conv.layer.4.bias"),
+        ({"conv.layer.4.bias": torch.full((256,), torch.nan)}, "not finite .*: conv.layer.4.bias"),
     ],
 )
 def test_a_mismatch_is_named(save, change, message):

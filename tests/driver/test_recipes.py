@@ -1,6 +1,6 @@
 import pytest
 
-from fastproto.driver.recipes import PRETRAINING, SCHEDULES, adjusted, published_recipe
+from fastproto.driver.recipes import ENCODERS, SCHEDULES, adjusted, published_recipe
 
 
 def rates(recipe, steps):
@@ -18,7 +18,7 @@ def test_episodic_recipe_halves_every_5000_steps():
 
 
 def test_pretraining_halves_after_50_epochs():
-    assert rates(adjusted(PRETRAINING["dgcnn"], {}, 1, 100 * 7 * 16), [349, 350, 699]) == pytest.approx(
+    assert rates(adjusted(ENCODERS["dgcnn"].pretraining, {}, 1, 100 * 7 * 16), [349, 350, 699]) == pytest.approx(
         [1e-3, 5e-4, 5e-4]
     )
 

@@ -7,11 +7,12 @@ import torch
 from fastproto.data.blocks import Blocks
 from fastproto.data.datasets import S3DIS
 from fastproto.data.episodes import EvaluationEpisodes, Sampler
+from fastproto.driver.building import load_model
 from fastproto.driver.checkpoints import read_weights
-from fastproto.driver.cli import options
 from fastproto.driver.evaluate import evaluate
 from fastproto.driver.loop import seed_torch
-from fastproto.driver.models import Pretraining, load_model
+from fastproto.driver.models import Pretraining
+from fastproto.driver.recipes import ENCODERS
 from fastproto.driver.train import train
 from fastproto.encoders import dgcnn, stratified
 from tests.data.folders import write_coseg_episode
@@ -23,7 +24,7 @@ def episode(data):
 
 
 def test_command_line_offers_every_feature():
-    offered = {kind: set(names) for kind, names in options.FEATURES.items()}
+    offered = {kind: set(own.features) for kind, own in ENCODERS.items()}
     assert offered == {"dgcnn": set(dgcnn.FEATURES), "stratified": set(stratified.FEATURES)}
 
 

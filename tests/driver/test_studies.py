@@ -1,15 +1,18 @@
 import csv
 import math
+import shutil
 
 import pytest
 from matplotlib.image import imread
 
+from fastproto.data import blocks
 from fastproto.driver import cli
 from fastproto.driver.demo import write_rooms
 from fastproto.driver.evaluate import evaluate
 from fastproto.driver.studies import trials
 from fastproto.driver.studies.catalogue import STUDIES
 from fastproto.driver.studies.study import study
+from tests.data.folders import recolour_one_point
 
 TINY = {"steps": 1, "repeats": 1, "points": 64, "starts": 3, "device": "cpu"}
 
@@ -59,6 +62,19 @@ def test_the_comparison_equals_evaluate_and_is_taken_up_again(data, encoder_run,
     assert read(tmp_path / "comparison.csv") == rows
     with pytest.raises(pytest.fail.Exception):
         cli.main([*line.split(), "--seed", "1"])
+
+
+def test_the_data_is_read_once_and_no_result_serves_other_values(data, encoder_run, tmp_path, monkeypatch):
+    def folders():
+        results = study("attention", copy, tmp_path, encoder_weights=[encoder_run], **TINY)
+        return {trial.folder for group in results.values() for trial in group}
+
+    copy, cuts, cut_room = shutil.copytree(data, tmp_path / "copy"), [], blocks.cut_room
+    monkeypatch.setattr(blocks, "cut_room", lambda xy: cuts.append(xy) or cut_room(xy))
+    first = folders()
+    assert len(cuts) == 2  # its rooms
+    recolour_one_point(copy)
+    assert first.isdisjoint(folders())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from fastproto.driver.runs import METRICS
 from fastproto.driver.train import pretrain, train
 from fastproto.methods import METHODS
 from fastproto.mpti import ConvergenceError
+from tests.data.folders import recolour_one_point
 
 
 @pytest.fixture
@@ -62,7 +64,7 @@ def test_every_method_trains_by_its_recipe_and_evaluates(method, short_train, da
     weights, before = read_weights(tmp_path), read_weights(encoder_run).backbone
     unchanged = all(torch.equal(weights.backbone[name], before[name]) for name in before)
     frozen = method in ("warm", "warm-qge", "discriminant")
-    assert (unchanged, weights.features) == ((True, "edges") if frozen else (False, "attention"))
+    assert (unchanged, weights.encoder_features) == ((True, "edges") if frozen else (False, "attention"))
     report = evaluate(checkpoint=tmp_path, data=data, points=128, repeats=1).report
     assert (report["method"], report["ways"], report["shots"], report["episodes"]) == (method, 2, 2, 15)
 
@@ -93,6 +95,16 @@ def test_existing_run_is_left_alone(short_train, tmp_path):
         short_train(tmp_path, resume=True, seed=1)
     short_train(tmp_path, resume=True)
     assert files(tmp_path) == before
+
+
+def test_a_run_resumes_on_a_copy_of_its_data_but_not_on_other_values(data, encoder_run, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "copy", copy_function=shutil.copy)
+    settings = {"encoder_weights": encoder_run, "points": 64, "steps": 1, "resume": True}
+    train(data, tmp_path / "run", **settings)
+    train(copy, tmp_path / "run", **settings)
+    recolour_one_point(copy)
+    with pytest.raises(ValueError, match="data_checksum was"):
+        train(copy, tmp_path / "run", **settings)
 
 
 def test_encoder_of_the_other_fold_is_refused(short_train, tmp_path):

@@ -6,6 +6,7 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
+from fastproto.data.arrays import open_array, write_array
 from fastproto.data.scans.columns import name_columns
 from fastproto.data.scans.names import AXES, CHANNELS, role
 from fastproto.data.scans.scan import Scan, check_range, check_size
@@ -22,14 +23,7 @@ class ArrayScan(Scan):
 
     @classmethod
     def read(cls, path: Path, columns: Sequence[str] | None) -> Self:
-        return cls(str(path), cls.table(path), columns)
-
-    @staticmethod
-    def table(path: Path | str) -> np.ndarray:
-        try:
-            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
-        except (ValueError, EOFError) as error:
-            raise ValueError(f"{path} is truncated, or is not a .npy file of numbers: {error}") from error
+        return cls(str(path), open_array(path), columns)
 
     @classmethod
     def convert(cls, scan: Scan, path: Path) -> Self:
@@ -50,4 +44,4 @@ class ArrayScan(Scan):
             check_range(ids, np.iinfo(kind).min, np.iinfo(kind).max, f"{path}, an array of {kind},")
 
     def write(self, file: BinaryIO, labels: np.ndarray, confidence: np.ndarray) -> None:
-        np.save(file, np.concatenate([self._kept, labels[:, None].astype(self._kept.dtype)], axis=1))
+        write_array(file, np.concatenate([self._kept, labels[:, None].astype(self._kept.dtype)], axis=1))

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model: --checkpoint, or --method with --encoder-weights")
     group.add_argument("--checkpoint", type=Path, metavar="RUN|FILE", help="run folder or file, ours or published")
     group.add_argument(
-        "--method", choices=options.METHODS, metavar="NAME", help="one without weights: fps, protonet, attmpti"
+        "--method", choices=recipes.METHODS, metavar="NAME", help="one without weights: fps, protonet, attmpti"
     )
     group.add_argument("--encoder-weights", type=Path, metavar="RUN|FILE", help=options.WEIGHTS_HELP)
     options.add_model(group, recipes.EVALUATION_CACHE_GB)

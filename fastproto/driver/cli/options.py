@@ -11,8 +11,6 @@ from typing import Any
 from fastproto.data.datasets import DATASETS, PROTOCOLS, SCANS
 from fastproto.driver import recipes
 
-METHODS = ("warm", "warm-qge", "discriminant", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge", "coseg")
-FEATURES = {"dgcnn": ("edges", "attention", "linear"), "stratified": ("upsampled", "coarse", "joined")}
 DATA_HELP = "folder with scenes/data/*.npy or blocks_bs1_s1/data/*.npy"
 WEIGHTS_HELP = "run folder or file, ours or published, to take the encoder from"
 FROM_WEIGHTS = "(default: that of the weights)"
@@ -20,12 +18,13 @@ FROM_WEIGHTS = "(default: that of the weights)"
 Options = argparse._ActionsContainer
 
 
-def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+def at_least(least: float, kind: Callable[[str], float] = int, below: float = math.inf) -> Callable[[str], float]:
     def number(text: str) -> float:
         with suppress(ValueError):
-            if least <= kind(text) < math.inf:
+            if least <= kind(text) < below:
                 return kind(text)
-        raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number, {least} or more, not {text}")
+        bounds = f"{least} or more" + (f" and below {below}" if below < math.inf else "")
+        raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number, {bounds}, not {text}")
 
     return number
 
@@ -98,7 +97,7 @@ def add_episodes(group: Options, default: str, **keywords: Any) -> None:
 
 def add_repeats(group: Options) -> None:
     text = "test episodes per class combination (default: 100; 1000 for one way when corrected)"
-    group.add_argument("--repeats", type=at_least(1), metavar="N", help=text)
+    group.add_argument("--repeats", type=at_least(1, below=2**31), metavar="N", help=text)
 
 
 def add_model(group: Options, cache_gb: float) -> None:
@@ -110,12 +109,12 @@ def add_model(group: Options, cache_gb: float) -> None:
         metavar="NAME=VALUE",
         help="an option of the method, such as tokens=50; repeatable",
     )
+    offered = "; ".join(f"of {kind}: {', '.join(own.features)}" for kind, own in recipes.ENCODERS.items())
     group.add_argument(
         "--features",
-        choices=[name for names in FEATURES.values() for name in names],
+        choices=[name for own in recipes.ENCODERS.values() for name in own.features],
         metavar="NAME",
-        help=f"of DGCNN: {', '.join(FEATURES['dgcnn'])}; of the transformer: {', '.join(FEATURES['stratified'])} "
-        "(default: those of the weights, else the first; attention for a DGCNN that learns)",
+        help=f"{offered} (default: those of the weights, else the first; attention for a DGCNN that learns)",
     )
     group.add_argument(
         "--cache-gb", type=at_least(0, float), metavar="GB", help=f"for frozen features (default: {cache_gb})"

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--encoder-weights", type=Path, nargs="+", required=True, metavar="RUN|FILE", help="one for each fold"
     )
     group.add_argument(
-        "--methods", choices=options.METHODS, nargs="+", metavar="NAME", help="only these (default: all of the study's)"
+        "--methods", choices=recipes.METHODS, nargs="+", metavar="NAME", help="only these (default: all of the study's)"
     )
     group.add_argument("--starts", type=options.at_least(1), metavar="N", help=f"of fps-start (default: {STARTS})")
     options.add_model(group, recipes.TRAINING_CACHE_GB)

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
     group = parser.add_argument_group("model")
     group.add_argument(
-        "--method", choices=options.METHODS, metavar="NAME", help=f"{', '.join(options.METHODS)} (default: warm)"
+        "--method", choices=recipes.METHODS, metavar="NAME", help=f"{', '.join(recipes.METHODS)} (default: warm)"
     )
     group.add_argument("--encoder-weights", type=Path, required=True, metavar="RUN|FILE", help=options.WEIGHTS_HELP)
     options.add_model(group, recipes.TRAINING_CACHE_GB)

@@ -12,7 +12,7 @@ import torch
 from fastproto.data.scans import Scan, convert_scan
 from fastproto.driver.files import atomic_write, remove_partial, require_writable
 from fastproto.driver.segmenting import default, report
-from fastproto.driver.segmenting.reading import Source, Study, open_scan, read_truth
+from fastproto.driver.segmenting.reading import Job, Source, open_scan, read_truth
 from fastproto.driver.segmenting.tiles import Crew
 
 Name = str | os.PathLike[str]
@@ -84,6 +84,8 @@ def segment(
         raise ValueError("without --support the scan's own labels are not the truth; give --truth a file")
     crew = Crew(device or (None if checkpoint else "cpu"), together, verbose)
     output, preview = (None if path is None else Path(path) for path in (output, preview))
+    if preview and preview.suffix.lower() not in PICTURES:
+        raise ValueError(f"{preview} is not named as a picture: its name must end in one of {', '.join(PICTURES)}")
     inputs = [Path(item) for item in (query, *support, truth) if isinstance(item, str | os.PathLike)]
     trained = None
     if checkpoint is not None:
@@ -91,30 +93,30 @@ def segment(
 
         trained = Trained(Path(checkpoint), crew.device)
         inputs.append(trained.path)
-    crew.in_main(lambda: _require_outputs(output, preview, inputs))
+    crew.in_main(lambda: require_writable(output, preview, inputs=inputs))
 
     names = columns.split(",") if isinstance(columns, str) else columns
     blanks = None if unlabelled is None else np.ravel(unlabelled).tolist()
     scan = open_scan(query, "the query", names)
     target = None if output is None else convert_scan(scan, output)
     supports = (open_scan(item, f"support {number}", names) for number, item in enumerate(support, start=1))
-    study = Study(scan, supports, label_field, blanks, up)
-    labels = study.untouched(target or scan)
+    job = Job(scan, supports, label_field, blanks, up)
+    labels = job.untouched(target or scan)
     if target and output:
-        target.check_labels(study.ids, output)
+        target.check_labels(job.ids, output)
     true = None if truth is False else read_truth(scan if truth is True else truth, scan, names, label_field, blanks)
 
-    lesson = study.lesson(None if scale is None else np.ravel(scale).tolist())
+    lesson = job.lesson(None if scale is None else np.ravel(scale).tolist())
     if trained:
-        study.notes += trained.check(lesson)
+        job.notes += trained.check(lesson)
     else:
         cell = cell or default.common_cell(lesson)
-        study.notes.append(f"Cell: {cell:.3g} {study.unit}")
-    crew.say("\n".join(study.notes))
+        job.notes.append(f"Cell: {cell:.3g} {job.unit}")
+    crew.say("\n".join(job.notes))
     answer = trained.label(lesson, crew) if trained else default.label(lesson, cell or 0, crew)
-    confidence = study.fill(labels, answer)
+    confidence = job.fill(labels, answer)
 
-    titles = [f"{label} {classes.get(label, '')}".strip() for label in study.ids.tolist()]
+    titles = [f"{label} {classes.get(label, '')}".strip() for label in job.ids.tolist()]
 
     def write() -> None:
         if target and output:
@@ -122,23 +124,14 @@ def segment(
         if preview:
             from fastproto.driver.segmenting.preview import write_preview
 
-            write_preview(preview, lesson.query, np.searchsorted(study.ids, labels[study.usable]), titles)
+            write_preview(preview, lesson.query, np.searchsorted(job.ids, labels[job.usable]), titles)
 
     crew.in_main(write)
-    scores = None if true is None else report.score(study.ids, labels, true, study.usable)
+    scores = None if true is None else report.score(job.ids, labels, true, job.usable)
     if verbose or scores:
-        crew.say(report.table(study, titles, labels, scores), always=True)
+        crew.say(report.table(job, titles, labels, scores), always=True)
     crew.say("\n".join(f"Wrote {path}" for path in (output, preview) if path))
     return (labels, confidence) if return_confidence else labels
-
-
-def _require_outputs(output: Path | None, preview: Path | None, inputs: list[Path]) -> None:
-    if preview and preview.suffix.lower() not in PICTURES:
-        raise ValueError(f"{preview} is not named as a picture: its name must end in one of {', '.join(PICTURES)}")
-    for path in filter(None, (output, preview)):
-        # Where case does not matter, another spelling may name the same file.
-        same = path.exists() and any(other.exists() and path.samefile(other) for other in inputs)
-        require_writable(path, *([path] if same else inputs))
 
 
 def _write_scan(scan: Scan, path: Path, labels: np.ndarray, confidence: np.ndarray) -> None:

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from fastproto import ops
-from fastproto.driver.segmenting.head import KernelHead
 from fastproto.driver.segmenting.lesson import Answer, Lesson, Points
 from fastproto.driver.segmenting.tiles import Crew, Tile, split_into_tiles
 from fastproto.encoders.geometric import GeometricEncoder, choose_cell
+from fastproto.kernel_head import KernelHead
 
 TILE = 150_000  # nodes
 OVERLAP = 24.0  # cells: several times the distance that a score spreads

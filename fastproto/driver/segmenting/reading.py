@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fastproto.data.arrays import open_array
 from fastproto.data.scans import Labels, Scan, read_scan
 from fastproto.data.scans.array import ArrayScan
 from fastproto.data.scans.names import AXES
@@ -43,7 +44,7 @@ def read_truth(
     """Return the true labels of the query's points, from a scan of the same points or from a plain list of labels."""
     name = str(source) if isinstance(source, str | os.PathLike) else "the truth"
     if name.lower().endswith(".npy") and os.path.isfile(name):  # noqa: PTH113
-        source = ArrayScan.table(name)
+        source = open_array(name)
     if not isinstance(source, str | os.PathLike | Scan) and (values := _as_array(source)).shape[1:] in ((), (1,)):
         if values.size != len(query):
             raise ValueError(f"{name} has {values.size:,} labels, but {query.name} has {len(query):,} points")
@@ -60,7 +61,7 @@ def read_truth(
     return scan.labels(field if scan.label_field(field) else None, blanks)
 
 
-class Study:
+class Job:
     """A query and what teaches it.
 
     Attributes:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto.data.scans import Labels
-from fastproto.driver.segmenting.reading import Study
+from fastproto.driver.segmenting.reading import Job
 
 
 class Scores(NamedTuple):
@@ -23,11 +23,11 @@ def score(ids: np.ndarray, labels: np.ndarray, truth: Labels, usable: np.ndarray
     return Scores(100 * both / either, len(true), np.unique(truth.values[known & ~scored]))
 
 
-def table(study: Study, titles: list[str], labels: np.ndarray, scores: Scores | None) -> str:
-    counts = _counts(study.ids, labels[study.usable])
+def table(job: Job, titles: list[str], labels: np.ndarray, scores: Scores | None) -> str:
+    counts = _counts(job.ids, labels[job.usable])
     width = max(map(len, ["class", *titles]))
     lines = [f"{'class':<{width}}{'taught by':>13}{'points':>13}{'share':>9}" + (f"{'IoU':>8}" if scores else "")]
-    for index, (title, taught, count) in enumerate(zip(titles, study.taught, counts, strict=True)):
+    for index, (title, taught, count) in enumerate(zip(titles, job.taught, counts, strict=True)):
         iou = f"{scores.ious[index]:>8.1f}".replace("nan", "  -") if scores else ""
         lines.append(f"{title:<{width}}{taught:>13,}{count:>13,}{count / counts.sum():>9.1%}{iou}")
     if scores:

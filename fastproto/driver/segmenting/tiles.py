@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastproto.driver import distributed
+from fastproto.driver.machine import choose_device
 from fastproto.driver.segmenting.lesson import Answer
 
 
@@ -44,8 +45,7 @@ class Crew:
 
     def __init__(self, device: str | None, together: bool, verbose: bool) -> None:
         self._together, self._verbose = together, verbose
-        default = "cuda" if torch.cuda.is_available() else "cpu"
-        self.device = distributed.join(device) if together else torch.device(device or default)
+        self.device = distributed.join(device) if together else choose_device(device)
 
     def say(self, text: str, *, always: bool = False) -> None:
         if text and (self._verbose or always) and (distributed.is_main() or not self._together):

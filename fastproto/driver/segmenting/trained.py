@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastproto.data.protocols import Protocol, Stream, generator
+from fastproto.driver.building import load_model
 from fastproto.driver.checkpoints import read_weights
-from fastproto.driver.models import load_model
 from fastproto.driver.segmenting.lesson import Answer, Lesson, Points
 from fastproto.driver.segmenting.tiles import Crew, Tile, split_into_tiles
 from fastproto.encoders.geometric.grid import Groups

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fastproto.driver.recipes import METHODS
+
 STARTS = 1000
 
 
@@ -49,11 +51,10 @@ def _hr(label: str, published: float, **options: Any) -> Setting:
 
 _PLAIN, _WARM = _aligned("none", False, 47.3), _aligned("whiten", True, 60.2)
 _ATTMPTI, _QGE = Setting("AttMPTI", "attmpti", {}, 66.3), Setting("with both", "attmpti-qge", {}, 74.3)
-_METHODS = ("warm", "discriminant", "warm-qge", "fps", "protonet", "protonet-qge", "attmpti", "attmpti-qge", "coseg")
 
 STUDIES = {
     "comparison": Study(
-        "every method by ways, shots and folds", [Setting(name, name) for name in _METHODS], ways=(1, 2), shots=(1, 5)
+        "every method by ways, shots and folds", [Setting(name, name) for name in METHODS], ways=(1, 2), shots=(1, 5)
     ),
     "fps-start": Study(
         "FPS + min-dist from each of many first picks",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
+from fastproto.checks import check_choice
 from fastproto.data.blocks import Blocks
 from fastproto.driver import distributed
 from fastproto.driver.checkpoints import read_weights
@@ -20,7 +21,6 @@ from fastproto.driver.studies.catalogue import STARTS, STUDIES, Study
 from fastproto.driver.studies.tables import Results, csv_table, markdown_table
 from fastproto.driver.studies.trials import Bench, Task, Trial
 from fastproto.methods import default_options
-from fastproto.prototypes import check_choice
 
 
 def study(
@@ -51,8 +51,7 @@ def study(
     check_choice("study", name, STUDIES)
     distributed.join(device)
     paths = {suffix: output / f"{name}.{suffix}" for suffix in ("md", "csv", "png")}
-    for path in paths.values():
-        require_writable(path)
+    require_writable(*paths.values())
     chosen = STUDIES[name]
     settings = [setting for setting in chosen.settings if not methods or setting.method in methods]
     settings = settings[:starts] if name == "fps-start" else settings
@@ -68,10 +67,10 @@ def study(
         weights = read_weights(source, dataset)
         benchmark, own_fold, seen = weights.benchmark(dataset, fold, data)
         weights.refuse_seen(benchmark.names(benchmark.test_classes(own_fold)), seen)
-        digests = weights.digest(), Blocks(data, benchmark).fingerprint()
-        bench = Bench(
-            output / "runs", source, benchmark.name, digests, repeats, options, recipe, changes, inputs, machine
-        )
+        blocks = Blocks(data, benchmark)
+        digests = weights.digest(), blocks.fingerprint(), blocks.checksum()
+        shared = repeats, options, recipe, changes, inputs, machine | {"blocks": blocks}
+        bench = Bench(output / "runs", source, benchmark.name, digests, *shared)
         tasks = [Task(own_fold, *pair) for pair in product(ways or chosen.ways, shots or chosen.shots)]
         if tasks[0] in results:
             raise ValueError(f"two of --encoder-weights are for fold {own_fold}; give one for each fold")

@@ -11,10 +11,10 @@ import torch
 
 from fastproto import __version__
 from fastproto.driver import distributed
+from fastproto.driver.building import method_options
 from fastproto.driver.evaluate import Evaluation, evaluate
 from fastproto.driver.files import atomic_write
 from fastproto.driver.metric import Tally
-from fastproto.driver.models import method_options
 from fastproto.driver.recipes import adjusted, published_recipe
 from fastproto.driver.studies import probes
 from fastproto.driver.studies.catalogue import Setting
@@ -38,7 +38,7 @@ class Bench:
     runs: Path
     encoder_weights: Path
     dataset: str
-    digests: tuple[str, str]  # of the encoder and of the data
+    digests: tuple[str, ...]  # of the encoder and of the data
     repeats: int | None
     options: Mapping[str, Any]  # for every method that has them
     recipe: str | None
