@@ -6,17 +6,16 @@ from typing import BinaryIO
 
 import numpy as np
 
+from fastproto.data.damage import parsing
+
 # NumPy reads a header with `ast`, which in Python 3.11 can raise SystemError when two threads are in it.
 _HEADER_LOCK = threading.Lock()
 
 
 def open_array(path: Path | str) -> np.ndarray:
     """Map a file into memory, read-only."""
-    try:
-        with _HEADER_LOCK:
-            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path} is truncated, or is not a .npy file of numbers: {error}") from error
+    with parsing(path, "is truncated, or is not a .npy file of numbers"), _HEADER_LOCK:
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
 
 
 def write_array(file: BinaryIO, array: np.ndarray) -> None:

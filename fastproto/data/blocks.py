@@ -15,8 +15,9 @@ import numpy as np
 from tqdm import tqdm
 
 from fastproto.data.arrays import open_array
+from fastproto.data.damage import parsing
 from fastproto.data.datasets import Dataset
-from fastproto.data.description import RECORDS, read_record, stamp
+from fastproto.data.description import DAMAGED, RECORDS, read_record, stamp
 from fastproto.data.loading import ahead
 
 ROOMS = Path("scenes/data")
@@ -98,7 +99,7 @@ class Blocks:
         paths = ready or sorted((folder / ROOMS).glob("[!.]*.npy"), key=lambda path: path.stem)
         if not paths:
             raise ValueError(f"{folder} holds neither {ROOMS}/*.npy nor {BLOCKS}/*.npy")
-        recorded, counts, self._checksums = _recorded(folder), [], []
+        recorded, counts, self._checksums = _recorded(folder, dataset), [], []
 
         def survey(path: Path) -> list[tuple[Summary, _Cut | None, np.ndarray]]:
             """Return the summary, the place and the rows of each block in a file."""
@@ -155,13 +156,16 @@ class Blocks:
         return hashlib.sha256(repr(self._checksums).encode()).hexdigest()[:16]
 
 
-def _recorded(folder: Path) -> dict[Path, tuple[list[int], Summary]]:
+def _recorded(folder: Path, dataset: Dataset) -> dict[Path, tuple[list[int], Summary]]:
     """Return the stamp and the summary of each block that `prepare` wrote. A record may lack the checksums."""
-    return {
-        folder / name: (record["stamps"][name], Summary(record["counts"][name], checksum))
-        for record in filter(None, map(read_record, (folder / RECORDS).glob("[!.]*.json")))
-        for name, checksum in record.get("checksums", {}).items()
-    }
+    known = {}
+    for path in (folder / RECORDS).glob("[!.]*.json"):
+        record = read_record(path) or {}
+        with parsing(path, DAMAGED):
+            for name, checksum in record.get("checksums", {}).items():
+                counts = np.reshape(record["counts"][name], len(dataset.class_names) + 1).tolist()
+                known[folder / name] = record["stamps"][name], Summary(counts, checksum)
+    return known
 
 
 def _block_order(path: Path) -> tuple[str, int, str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastproto.data.damage import parsing
 from fastproto.data.datasets import S3DIS, SCANNET
 from fastproto.data.scans import SUFFIXES, Scan, read_scan
 from fastproto.data.scans.names import AXES, CHANNELS
@@ -178,15 +179,11 @@ def _read_scannet(ids: Mapping[str, int], files: list[Path], notes: Notes) -> np
     """Return the vertices of each group's segments in turn. A vertex in no group is dropped."""
     mesh, segmentation, aggregation, _ = files
     rows = _rows(read_scan(mesh))
-    segments = _from_json(segmentation, lambda content: np.array(content["segIndices"], dtype=np.int64))
-    listed = _from_json(
-        aggregation,
-        lambda content: [
-            (np.int64(segment), group["label"].strip().lower())
-            for group in content["segGroups"]
-            for segment in group["segments"]
-        ],
-    )
+    with parsing(segmentation, "is cut short or not ScanNet's"):
+        segments = np.array(json.loads(segmentation.read_bytes())["segIndices"], dtype=np.int64)
+    with parsing(aggregation, "is cut short or not ScanNet's"):
+        groups = json.loads(aggregation.read_bytes())["segGroups"]
+        listed = [(np.int64(part), group["label"].strip().lower()) for group in groups for part in group["segments"]]
     if unknown := sorted({label for _, label in listed} - ids.keys()):
         notes.append(f"{aggregation}: {', '.join(map(repr, unknown))} not in the label table, and so unannotated")
     if segments.shape != (len(rows),):
@@ -196,10 +193,3 @@ def _read_scannet(ids: Mapping[str, int], files: list[Path], notes: Notes) -> np
     starts, ends = (np.searchsorted(segments[order], wanted, side) for side in ("left", "right"))
     vertices = np.concatenate([order[:0], *(order[start:end] for start, end in zip(starts, ends, strict=True))])
     return np.column_stack([rows[vertices], labels.repeat(ends - starts)])
-
-
-def _from_json(path: Path, extract: Callable[[Any], Any]) -> Any:
-    try:
-        return extract(json.loads(path.read_bytes()))
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-        raise ValueError(f"{path} is cut short or not ScanNet's: {type(error).__name__} {error}") from error

@@ -1,12 +1,13 @@
 """Saved episodes: the .h5 files of AttMPTI and QGE, and the .pt files of COSeg."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from fastproto.data.damage import parsing
 from fastproto.data.datasets import Dataset
 from fastproto.data.episodes import Episode
 from fastproto.data.loading import ahead
@@ -90,13 +91,9 @@ def read_episode(path: Path, dataset: Dataset) -> Episode:
 def _read_h5(path: Path) -> _Content:
     import h5py
 
-    try:
-        with h5py.File(path, "r") as file:
-            if missing := [name for name in H5_ARRAYS if name not in file]:
-                raise ValueError(f"{path} is not an episode: it lacks {', '.join(missing)}")
-            support, masks, query, labels, classes = (np.asarray(file[name]) for name in H5_ARRAYS)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read as HDF5: {error}") from error
+    with parsing(path, "cannot be read as HDF5"), h5py.File(path, "r") as file:
+        content = {name: np.asarray(file[name]) for name in H5_ARRAYS if name in file}
+    support, masks, query, labels, classes = _entries(path, content, H5_ARRAYS)
     if not (
         classes.ndim == 1
         and (masks.ndim, labels.ndim) == (3, 2)
@@ -112,15 +109,11 @@ def _read_h5(path: Path) -> _Content:
 
 
 def _read_pt(path: Path) -> _Content:
-    content = load_plain(path, path.read_bytes())
-    if missing := [name for name in PT_ENTRIES if not isinstance(content, dict) or name not in content]:
-        raise ValueError(f"{path} is not an episode: it lacks {', '.join(missing)}")
+    *lists, classes = _entries(path, load_plain(path, path.read_bytes()), PT_ENTRIES)
     expected = "expected lists of N x K support and N query clouds (points, 6), their labels (points,), and N classes"
-    try:
-        support, masks, query, labels = ([np.asarray(part) for part in content[name]] for name in PT_ENTRIES[:4])
-        classes = np.asarray(content["sampled_classes"])
-    except (TypeError, RuntimeError) as error:
-        raise ValueError(f"{path}: {expected}") from error
+    with parsing(path, f"is not an episode ({expected})"):
+        support, masks, query, labels = ([np.asarray(part) for part in parts] for parts in lists)
+        classes = np.asarray(classes)
     if not (
         classes.shape == (len(query),) == (len(labels),) != (0,)
         and len(support) == len(masks) > 0
@@ -132,6 +125,12 @@ def _read_pt(path: Path) -> _Content:
         raise ValueError(f"{path} holds the shapes {found} and classes {classes.shape}; {expected}")
     support, query = ([nine_channels(*np.split(points.T.copy(), 2)) for points in part] for part in (support, query))
     return _Content(support, masks, query, labels, classes)
+
+
+def _entries(path: Path, content: Any, names: Sequence[str]) -> list[Any]:
+    if missing := [name for name in names if not isinstance(content, dict) or name not in content]:
+        raise ValueError(f"{path} is not an episode: it lacks {', '.join(missing)}")
+    return [content[name] for name in names]
 
 
 def _clouds(points: list[np.ndarray], labels: list[np.ndarray]) -> list[Cloud]:

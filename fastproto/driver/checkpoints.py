@@ -12,12 +12,14 @@ import safetensors
 import safetensors.torch
 
 from fastproto import __version__
+from fastproto.data.damage import parsing
 from fastproto.driver.files import atomic_write
 from fastproto.driver.published import read_published
 from fastproto.driver.weights import Weights
 from fastproto.states import State, under
 
 FORMAT = 1
+DAMAGED = "has damaged settings"
 CHECKPOINT = "checkpoint.safetensors"
 PUBLISHED_CHECKPOINTS = ("checkpoint.tar", "model/model_best.pth")  # in the run folders of AttMPTI, QGE and COSeg
 
@@ -36,18 +38,16 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+    with parsing(path, "is not a whole safetensors file"), safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     if "fastproto" not in metadata:
         raise ValueError(f"{path} is a safetensors file that fastproto did not write")
-    header = json.loads(metadata["fastproto"])
-    if header["format"] > FORMAT:
-        raise ValueError(f"{path} has format {header['format']} and this release reads {FORMAT}; upgrade fastproto")
-    return Checkpoint(tensors, header["step"], header["settings"])
+    with parsing(path, DAMAGED):
+        header = json.loads(metadata["fastproto"])
+        if header["format"] <= FORMAT:
+            return Checkpoint(tensors, header["step"], header["settings"])
+    raise ValueError(f"{path} has format {header['format']} and this release reads {FORMAT}; upgrade fastproto")
 
 
 def read_weights(path: Path, dataset: str | None = None) -> Weights:
@@ -59,11 +59,14 @@ def read_weights(path: Path, dataset: str | None = None) -> Weights:
         path = files[0]
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
-    return _our_weights(path) if is_safetensors else read_published(path, dataset)
+    if not is_safetensors:
+        return read_published(path, dataset)
+    checkpoint = read_checkpoint(path)
+    with parsing(path, DAMAGED):
+        return _our_weights(path, *checkpoint)
 
 
-def _our_weights(path: Path) -> Weights:
-    tensors, step, settings = read_checkpoint(path)
+def _our_weights(path: Path, tensors: State, step: int, settings: dict[str, Any]) -> Weights:
     weights = Weights(path, under("encoder.backbone", tensors), settings["encoder"], points=settings["points"])
     weights.dataset, weights.fold = settings["dataset"], settings["fold"]
     weights.base_classes = settings["base_classes"]

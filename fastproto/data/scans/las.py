@@ -14,11 +14,13 @@ import pyproj
 from laspy.vlrs.known import GeoKeyDirectoryVlr, WktCoordinateSystemVlr
 from laspy.vlrs.vlrlist import VLRList
 
+from fastproto.data.damage import parsing
 from fastproto.data.scans.crs import adopt_geo_keys, adopt_wkt
 from fastproto.data.scans.names import AXES, CHANNELS, plain, role, unused
 from fastproto.data.scans.scan import CRS, MAX_POINTS, Scan, check_range, check_size, is_whole
 
 NEVER_CLASSIFIED, UNCLASSIFIED, NOISE = 0, 1, (7, 18)
+RECORD_BYTES, EXTENDED_RECORD_BYTES = 54, 60  # of their headers
 CHUNK = 1_000_000  # points
 
 
@@ -46,17 +48,11 @@ class LasScan(Scan):
 
     @classmethod
     def read(cls, path: Path, columns: Sequence[str] | None) -> Self:
-        try:
-            with laspy.open(path) as reader:
-                header = reader.header
-                announced = header.point_count
-                size = 0 if header.are_points_compressed else announced * header.point_format.size
-                whole = path.stat().st_size >= max(header.offset_to_point_data + size, _end_of_records(path, header))
-                data = reader.read() if whole and 0 < announced <= MAX_POINTS else None
-        except (laspy.LaspyException, lazrs.LazrsError, ValueError, EOFError) as error:
-            raise ValueError(f"{path} is truncated, or is not a LAS file: {error}") from error
-        check_size(path, announced)
-        if data is None or len(data) < announced:
+        with parsing(path, "is truncated, or is not a LAS file"):
+            header = _sound_header(path)
+            data = laspy.read(path) if 0 < header.point_count <= MAX_POINTS else None
+        if data is None or len(data) < header.point_count:
+            announced = check_size(path, header.point_count)
             raise ValueError(f"{path} is truncated: it is too short for the {announced:,} points that it announces")
         return cls(str(path), data)
 
@@ -157,11 +153,34 @@ def _write_errors() -> Iterator[None]:
         raise OSError(errno.EIO, f"could not be written, and the disk may be full ({error})") from error
 
 
-def _end_of_records(path: Path, header: laspy.LasHeader) -> int:
-    """Return where the records after the points end by their own account; laspy takes a cut one as it is."""
-    end = header.start_of_first_evlr if header.number_of_evlrs else 0
+def _sound_header(path: Path) -> laspy.LasHeader:
+    """Return the header, if the file can hold all that it announces.
+
+    laspy takes a cut record as it is, and on a damaged count it hangs or its decompressor ends the process.
+    """
+    size = path.stat().st_size
     with path.open("rb") as file:
-        for _ in range(min(header.number_of_evlrs, 1000)):
-            file.seek(min(end + 20, path.stat().st_size))
-            end += 60 + int.from_bytes(file.read(8), "little")
-    return end
+
+        def number(at: int, width: int) -> int:
+            file.seek(min(at, size))
+            return int.from_bytes(file.read(width), "little")
+
+        def require(sound: bool, what: str) -> None:
+            if not sound:
+                raise ValueError(f"it is too short for the {what} that it announces")
+
+        require(file.read(4) != b"LASF" or RECORD_BYTES * number(100, 4) <= number(96, 4) <= size, "records")
+        file.seek(0)
+        header = laspy.LasHeader.read_from(file)
+        if str(header.version) not in {"1.0", *laspy.supported_versions()}:
+            raise ValueError(f"there is no version {header.version}")
+        start, points, end = header.offset_to_point_data, header.point_count, header.start_of_first_evlr
+        if not header.are_points_compressed:
+            require(points > MAX_POINTS or start + points * header.point_format.size <= size, f"{points:,} points")
+        elif points:
+            table = number(start, 8) if number(start, 8) < 2**63 else number(size - 8, 8)  # of chunks
+            require(number(table + 4, 4) <= size, "compressed chunks")
+        for _ in range(header.number_of_evlrs):
+            end += EXTENDED_RECORD_BYTES + number(end + 20, 8)
+            require(end <= size, "records")
+    return header

@@ -1,6 +1,5 @@
 """PCD, through pypcd4. An organised cloud keeps its rows, its viewpoint and its encoding."""
 
-import struct
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import BinaryIO, Self
 import numpy as np
 from pypcd4 import Encoding, MetaData, PointCloud
 
+from fastproto.data.damage import parsing
 from fastproto.data.scans.names import with_results, with_role
 from fastproto.data.scans.scan import Scan, check_size
 from fastproto.data.scans.text import write_rows
@@ -34,11 +34,8 @@ class PcdScan(Scan):
                 if len(words) == 2 and words[0] == b"POINTS" and words[1].isdigit():
                     check_size(path, int(words[1]))
                     break
-        try:
+        with parsing(path, "is truncated, or is not a PCD file of version 0.7"):
             cloud = PointCloud.from_path(path)
-        except (ValueError, KeyError, IndexError, TypeError, RuntimeError, struct.error) as error:
-            reason = " ".join(str(error).split()[:20])
-            raise ValueError(f"{path} is truncated, or is not a PCD file of version 0.7: {reason}") from error
         if cloud.pc_data.size != cloud.metadata.points:
             raise ValueError(
                 f"{path} is truncated or damaged: it announces {cloud.metadata.points:,} points "

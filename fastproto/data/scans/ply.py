@@ -9,6 +9,7 @@ from typing import BinaryIO, Literal, NamedTuple, Self
 
 import numpy as np
 
+from fastproto.data.damage import parsing
 from fastproto.data.scans.names import with_results
 from fastproto.data.scans.scan import CRS, Scan, check_size
 from fastproto.data.scans.text import result_cells
@@ -43,10 +44,8 @@ class PlyScan(Scan):
             raise ValueError(f"{name} has no vertices")
         check_size(name, vertices.count)
         self._vertices, self._order, self._body = vertices, _ORDERS[encoding], file.read()
-        try:
+        with parsing(name, "is truncated or damaged"):
             columns = self._decode_text(elements) if encoding == "ascii" else self._decode_binary(elements)
-        except (ValueError, IndexError) as error:
-            raise ValueError(f"{name} is truncated or damaged: {error}") from error
         super().__init__(name, columns)
         self.extras = {f"{element.name} elements" for element in elements if element.count and element is not vertices}
         self.extras |= {f"list {item.name}" for item in vertices.properties if item.length}

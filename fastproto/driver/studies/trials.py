@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastproto import __version__
+from fastproto.data.damage import parsing
 from fastproto.driver import distributed
 from fastproto.driver.building import method_options
 from fastproto.driver.evaluate import Evaluation, evaluate
@@ -68,11 +69,12 @@ class Trial:
 
     def run(self, probe: str | None) -> None:
         path = self.folder / f"{probe or 'scores'}-{_digest(self.task, self.bench.repeats)}.json"
-        text = distributed.from_main(lambda: path.read_text() if path.exists() else None) or self._measure(path, probe)
-        saved = json.loads(text)
-        self.report, self.measures, self.tally = saved["report"], saved["measures"], Tally(saved["classes"])
-        for classes, counts in saved["episodes"]:
-            self.tally.record(classes, counts)
+        text = distributed.from_main(lambda: path.read_bytes() if path.exists() else None) or self._measure(path, probe)
+        with parsing(path, "is damaged (it is measured again once it is deleted)"):
+            saved = json.loads(text)
+            self.report, self.measures, self.tally = saved["report"], saved["measures"], Tally(saved["classes"])
+            for classes, counts in saved["episodes"]:
+                self.tally.record(classes, counts)
 
     def evaluate(self, repeats: int | None) -> Evaluation:
         model: dict[str, Any] = {"checkpoint": self.folder}
@@ -81,7 +83,7 @@ class Trial:
             model = self._model() | {"options": {k: v for k, v in self.options.items() if v != defaults[k]}}
         return evaluate(**model, **self._episodes(self.task), repeats=repeats)
 
-    def _measure(self, path: Path, probe: str | None) -> str:
+    def _measure(self, path: Path, probe: str | None) -> bytes:
         if self.steps:
             episodes = self._episodes(self.trained_on) | dict(self.bench.changes)
             train(output=self.folder, **self._model(), **episodes, recipe=self.bench.recipe, resume=True)
@@ -89,10 +91,10 @@ class Trial:
         with torch.no_grad():
             measures = getattr(probes, probe)(result) if probe else {}
         counts = {"classes": result.tally.classes, "episodes": result.tally.episodes()}
-        text = json.dumps({"report": result.report, "measures": measures, **counts})
+        text = json.dumps({"report": result.report, "measures": measures, **counts}).encode()
         if distributed.is_main():
             with atomic_write(path) as file:
-                file.write(text.encode())
+                file.write(text)
         return text
 
     def _model(self) -> dict[str, Any]:
