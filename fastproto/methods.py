@@ -13,7 +13,8 @@ from fastproto.mpti import AttMPTI
 from fastproto.qge import QGE, DistanceQGE
 from fastproto.warm import WarmMethod
 
-_PARTS: dict[str, tuple[type[Method], type[QGE] | None]] = {
+# These take any encoder's features. "coseg" is tied to its encoder, and is built with it.
+METHODS: dict[str, tuple[type[Method], type[QGE] | None]] = {
     "warm": (WarmMethod, None),
     "warm-qge": (WarmMethod, DistanceQGE),
     "discriminant": (Discriminant, None),
@@ -23,7 +24,6 @@ _PARTS: dict[str, tuple[type[Method], type[QGE] | None]] = {
     "attmpti": (AttMPTI, None),
     "attmpti-qge": (AttMPTI, QGE),
 }
-METHODS = tuple(_PARTS)  # These take any encoder's features. "coseg" is tied to its encoder, and is built with it.
 
 
 def default_options(name: str) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def default_options(name: str) -> dict[str, Any]:
     if name == "coseg":
         return _defaults(COSeg)
     check_choice("method", name, METHODS)
-    base, plug_in = _PARTS[name]
+    base, plug_in = METHODS[name]
     return _defaults(base) | (_defaults(QGE) | _defaults(plug_in) if plug_in else {})
 
 
@@ -47,7 +47,7 @@ def build_method(name: str, dim: int, **options: Any) -> Method:
     """Return the named method for features `dim` wide."""
     check_choice("method", name, METHODS)
     check_options(name, options)
-    base, plug_in = _PARTS[name]
+    base, plug_in = METHODS[name]
     own = {option: options.pop(option) for option in _defaults(base) if option in options}
     if "dim" in inspect.signature(base).parameters:
         own["dim"] = dim

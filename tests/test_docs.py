@@ -1,11 +1,12 @@
 """The manual's examples run, and its links hold.
 
-A page's `python` and `sh` blocks run in order, in one namespace and one folder, where `S3DIS` is a small data folder.
-Every `fastproto` command must parse. It also runs, tiny, on the CPU and on the first turn of its loops, if the files
-that it reads are there or are one of the two usual runs. Other shell commands are left alone.
+A page's `python` and `sh` blocks run in order, in one namespace and one folder. Every `fastproto` command runs, tiny,
+in one process on the CPU, on small stand-ins for the files that it reads. A loop's later turns are only parsed, and
+other shell commands are left alone.
 """
 
 import argparse
+import json
 import re
 import shlex
 from pathlib import Path
@@ -13,13 +14,14 @@ from string import Template
 
 import pytest
 
-from fastproto.driver import cli, demo
+from fastproto import methods
+from fastproto.driver import cli, demo, models, published, recipes
 from fastproto.driver.cli import options
-from tests.data.folders import striped_room, write_room
+from tests.manual_files import WRITERS
 
 ROOT = Path(__file__).parents[1]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-TINY = {"--steps": 1, "--batch-size": 2, "--points": 128, "--repeats": 1, "--device": "cpu", "--precision": "float32"}
+TINY = {"steps": 1, "batch-size": 2, "points": 128, "repeats": 1, "workers": 1, "device": "cpu", "precision": "float32"}
 TINY_DEMO = {"ROOM_COUNT": 2, "POINTS": 128, "PRETRAINING_STEPS": 1, "TRAINING_STEPS": 1, "REPEATS": 1}
 OUTPUTS = ("output", "json_file", "predictions_file", "preview")
 USUAL_RUNS = {
@@ -84,8 +86,7 @@ def parser(monkeypatch):
 
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
-    for seed in range(2):
-        write_room(tmp_path / "S3DIS", f"corridor_{seed}", striped_room(seed))
+    monkeypatch.setattr(published, "_KNOWN", {})
     for name, value in TINY_DEMO.items():
         monkeypatch.setattr(demo, name, value)
     monkeypatch.chdir(tmp_path)
@@ -94,31 +95,28 @@ def workplace(tmp_path, monkeypatch):
 def parsed(parser, words):
     try:
         return vars(parser.parse_args(words))
-    except SystemExit as stop:
-        assert not stop.code, f"fastproto {shlex.join(words)}"
-        return {}
+    except SystemExit:
+        raise AssertionError(f"fastproto {shlex.join(words)}") from None
+
+
+def inputs_of(arguments):
+    written = (*OUTPUTS, "data") if arguments["command"] == "prepare" else OUTPUTS
+    values = (value if isinstance(value, list) else [value] for key, value in arguments.items() if key not in written)
+    return [path for paths in values for path in paths if isinstance(path, Path)]
 
 
 def run_shell(script, parser):
-    """Return how many commands ran."""
-    ran = 0
     for turns in commands(script):
         arguments, *_ = (parsed(parser, words) for words in turns)
-        values = [
-            value if isinstance(value, list) else [value] for key, value in arguments.items() if key not in OUTPUTS
-        ]
-        read = [path for paths in values for path in paths if isinstance(path, Path)]
-        if arguments and all(path.exists() or str(path) in USUAL_RUNS for path in read):
-            ran += sum(run_shell(USUAL_RUNS[str(path)], parser) for path in read if not path.exists())
-            words = turns[0]
-            tiny = [f"{flag}={value}" for flag, value in TINY.items() if flag in flags_of(parser)[words[0]]]
-            assert cli.main([*words, *tiny, "--debug"]) == 0
-            ran += 1
-    return ran
+        for path in inputs_of(arguments):
+            if not path.exists():
+                run_shell(USUAL_RUNS[str(path)], parser) if str(path) in USUAL_RUNS else WRITERS[str(path)](path)
+        tiny = [f"--{flag}={value}" for flag, value in TINY.items() if f"--{flag}" in flags_of(parser)[turns[0][0]]]
+        assert cli.main([*turns[0], *tiny, "--debug"]) == 0
 
 
-@each_page
-def test_examples_run(page, parser, workplace):
+def run_page(page, parser):
+    """Return the names that its Python defines."""
     text, namespace = page.read_text(), {"__name__": "__main__"}
     for block in FENCE.finditer(text):
         code = re.sub(f"(?m)^{block[1]}", "", block[3])
@@ -128,6 +126,31 @@ def test_examples_run(page, parser, workplace):
             run_shell(code, parser)
         else:
             assert not re.search(r"(?m)^(\$ |(fastproto|import|from) [a-z]+\b(?!:))", code), "mark it as sh or python"
+    return namespace
+
+
+@each_page
+def test_examples_run(page, parser, workplace):
+    run_page(page, parser)
+
+
+def test_a_method_and_an_encoder_join_the_commands_through_the_documented_tables(parser, workplace, monkeypatch):
+    example = run_page(ROOT / "docs/adoption.md", parser)
+    networks = models.Networks(example["LocalMax"], example["LocalMaxSegmenter"], 6)
+    defaults = recipes.EncoderDefaults("uniform", ("pooled",), "pooled", recipes.ENCODERS["dgcnn"].pretraining)
+    monkeypatch.setitem(methods.METHODS, "nearest-mean", (example["NearestMean"], None))
+    monkeypatch.setitem(recipes.METHODS, "nearest-mean", "episodic")
+    monkeypatch.setitem(models.NETWORKS, "local-max", networks)
+    monkeypatch.setitem(recipes.ENCODERS, "local-max", defaults)
+    monkeypatch.setattr(options, "folder", Path)
+    script = """
+    fastproto pretrain --data S3DIS --dataset s3dis --fold 0 --encoder local-max --output encoder
+    fastproto train --data S3DIS --encoder-weights encoder --method nearest-mean --set scale=2 --output run
+    fastproto evaluate --data S3DIS --checkpoint run --json scores.json
+    """
+    run_shell(script, cli.build_parser())
+    report = json.loads(Path("scores.json").read_text())
+    assert (report["encoder"], report["features"], report["options"]) == ("local-max", "pooled", {"scale": 2})
 
 
 @each_page
@@ -161,8 +184,9 @@ def test_loops_variables_and_launchers_are_read_as_a_shell_would():
     assert list(commands(script)) == [trainings, [["doctor"]]]
 
 
-def test_a_command_runs_if_its_files_are_there_and_fails_if_it_is_wrong(parser, workplace):
+def test_a_wrong_flag_or_an_unknown_input_fails(parser, workplace):
     line = "fastproto pretrain --dataset s3dis --fold 0 --output run --data "
-    assert [run_shell(line + data, parser) for data in ("ScanNet", "S3DIS")] == [0, 1]
+    with pytest.raises(KeyError, match="Elsewhere"):
+        run_shell(line + "Elsewhere", parser)
     with pytest.raises(AssertionError, match="--epochs"):
-        run_shell(line + "ScanNet --epochs 3", parser)
+        run_shell(line + "S3DIS --epochs 3", parser)

@@ -1,5 +1,7 @@
 """Small data folders and episode files for tests."""
 
+import json
+
 import h5py
 import numpy as np
 import torch
@@ -63,3 +65,22 @@ def write_raw_s3dis(source, rooms, make=lambda seed: striped_room(seed, length=3
             np.savetxt(
                 folder / f"{S3DIS.class_names[label]}_1.txt", room[room[:, 6] == label, :6], "%.3f %.3f %.3f %d %d %d"
             )
+
+
+def write_raw_scannet(source, groups=(("wall", [0, 10, 20]), ("office chair", [30, 40]))):
+    """Return the one scene's vertices and their segments."""
+    scene = source / "scans/scene0001_00"
+    scene.mkdir(parents=True)
+    vertices, segments = striped_room(length=1)[:, :6].round(2), np.arange(1500) % 5 * 10
+    properties = [*(f"double {axis}" for axis in "xyz"), *(f"uchar {channel}" for channel in ("red", "green", "blue"))]
+    header = ["ply", "format ascii 1.0", "element vertex 1500", *(f"property {entry}" for entry in properties)]
+    np.savetxt(
+        scene / "scene0001_00_vh_clean_2.ply", vertices, "%g", header="\n".join([*header, "end_header"]), comments=""
+    )
+    (scene / "scene0001_00_vh_clean_2.0.010000.segs.json").write_text(json.dumps({"segIndices": segments.tolist()}))
+    (scene / "scene0001_00.aggregation.json").write_text(
+        json.dumps({"segGroups": [{"label": label, "segments": listed} for label, listed in groups]})
+    )
+    table = "id\traw_category\tnyu40class\n1\twall\twall\n2\toffice chair\tchair\n3\tlamp\tlamp\n"
+    (source / "scannetv2-labels.combined.tsv").write_text(table)
+    return vertices, segments

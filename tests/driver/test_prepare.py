@@ -1,5 +1,4 @@
 import errno
-import json
 import os
 import shutil
 
@@ -14,7 +13,7 @@ from fastproto.driver import cli
 from fastproto.driver.evaluate import evaluate, format_scores
 from fastproto.driver.prepare import prepare
 from fastproto.driver.train import pretrain, train
-from tests.data.folders import striped_room, write_raw_s3dis, write_room
+from tests.data.folders import striped_room, write_raw_s3dis, write_raw_scannet, write_room
 
 
 def arrays(data):
@@ -127,29 +126,16 @@ def test_other_rooms_are_never_replaced_or_mixed_in(raw, tmp_path):
 
 
 def test_scannet_room_is_its_groups_segment_by_segment(tmp_path):
-    scene = tmp_path / "raw/scans/scene0001_00"
-    scene.mkdir(parents=True)
-    (tmp_path / "raw/scans_test/scene0707_00").mkdir(parents=True)
-    vertices = striped_room(length=1)[:, :6].round(2)
-    properties = [*(f"double {axis}" for axis in "xyz"), *(f"uchar {channel}" for channel in ("red", "green", "blue"))]
-    header = ["ply", "format ascii 1.0", "element vertex 1500", *(f"property {entry}" for entry in properties)]
-    np.savetxt(
-        scene / "scene0001_00_vh_clean_2.ply", vertices, "%g", header="\n".join([*header, "end_header"]), comments=""
-    )
-    segments = np.arange(1500) % 5 * 10
     groups = [("office chair", [30, 0]), ("lamp", [10, 99]), ("unheard of", [40]), ("wall", [0])]
-    (scene / "scene0001_00_vh_clean_2.0.010000.segs.json").write_text(json.dumps({"segIndices": segments.tolist()}))
-    (scene / "scene0001_00.aggregation.json").write_text(
-        json.dumps({"segGroups": [{"label": label, "segments": listed} for label, listed in groups]})
-    )
-    with pytest.raises(ValueError, match="--label-table"):
-        prepare("scannet", tmp_path / "raw", tmp_path / "data", workers=1)
-    table = "id\traw_category\tnyu40class\n1\twall\twall\n2\toffice chair\tchair\n3\tlamp\tlamp\n"
-    (tmp_path / "raw/scannetv2-labels.combined.tsv").write_text(table)
+    vertices, segments = write_raw_scannet(tmp_path / "raw", groups)
+    (tmp_path / "raw/scans_test/scene0707_00").mkdir(parents=True)
     prepare("scannet", tmp_path / "raw", tmp_path / "data", workers=1)
     parts = [(30, 3), (0, 3), (10, 0), (40, 0), (0, 1)]
     expected = [[*vertex, label] for segment, label in parts for vertex in vertices[segments == segment]]
     np.testing.assert_array_equal(np.load(tmp_path / "data" / ROOMS / "scene0001_00.npy"), expected)
+    (tmp_path / "raw/scannetv2-labels.combined.tsv").unlink()
+    with pytest.raises(ValueError, match="--label-table"):
+        prepare("scannet", tmp_path / "raw", tmp_path / "data", workers=1)
 
 
 @pytest.fixture
