@@ -42,7 +42,7 @@ WRITERS = {
     "clicked.ply": partial(write_scan, labelled=clicked),
     "plant-scans": lambda path: write_scan(path / "hall.ply"),
     "S3DIS": write_data,
-    "Stanford3dDataset_v1.2_Aligned_Version": partial(write_raw_s3dis, rooms=1),
+    "Stanford3dDataset_v1.2_Aligned_Version": partial(write_raw_s3dis, rooms=1, make=striped_room),
     "scannet-v2": write_raw_scannet,
     "dgcnn_s3dis_S0.tar": partial(write_published, lambda: {"params": pretrained()}, 0),
     "dgcnn_s3dis_S1.tar": partial(write_published, lambda: {"params": pretrained()}, 1),

@@ -157,7 +157,6 @@ void kernel_point_sums_backward(const float* grad, const float* xyz, const int64
         for (int64_t index = 0; index < incoming.size(row); ++index) {
           const int64_t centre = incoming.of(row)[index] / k;
           const Floats influence = live ? kernel.influence(centre, row) : Floats{};
-          if (!bits(influence != 0)) continue;
           const float* source = grad + centre * dim * kernels + first;
           for (int64_t channel = 0; channel < dim; ++channel)
             totals[channel] =

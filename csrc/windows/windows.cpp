@@ -48,7 +48,7 @@ struct Worker : Problem {
       const Head own = queries[query];
       const auto terms = [&](int64_t key) __attribute__((always_inline)) {
         const Bins pair = bins_of(query * stride + key);
-        return keys[key].dot(own + pair.sum(key_table), own.dot(pair.sum(query_table)));
+        return own.dot(keys[key] + pair.sum(query_table), keys[key].dot(pair.sum(key_table)));
       };
       for (int64_t key = 0; key < width; key += kLanes) {
         const Floats logits = lane_sums(terms, key, width, EachLane{});

@@ -11,8 +11,7 @@ from tests.ops.test_contract import NAMES, SEARCHES, each_op
 
 # The order of a sum decides whether infinite terms make it infinite or NaN.
 SUMS = ("class_moments", "class_attention", "edge_conv_statistics", "pair_differences")
-# A term of weight zero is left out, where the reference multiplies it and gets NaN.
-SKIPPING = ("kernel_point_sums_backward", "window_attention", "window_attention_backward")
+SUMS += ("window_attention", "window_attention_backward")
 
 
 def comparable(kernel, actual, expected):
@@ -20,7 +19,7 @@ def comparable(kernel, actual, expected):
     if kernel == "edge_conv_statistics":
         actual[3] = torch.where(expected[0].isnan(), expected[3], actual[3])
     for ours, theirs in zip(actual, expected, strict=True):
-        free = ~theirs.isfinite() & ((kernel in SKIPPING) | (kernel in SUMS) & ~ours.isfinite())
+        free = ~theirs.isfinite() & ~ours.isfinite() & (kernel in SUMS)
         yield torch.where(free, theirs, ours), theirs
 
 
