@@ -29,7 +29,7 @@ CSRC = Path("csrc")
 # that every caller's CPU can run.
 INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-mavx2 -mfma -mavx512f -mavx512dq -mavx512vl"}
+    INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"}
 CXX_FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -Wno-psabi"
 ARCHITECTURES, OLDEST_ARCHITECTURE = "8.0;9.0", 80
 WITHOUT_CUDA = "FASTPROTO_CUDA=0 builds without nvcc; on a GPU, farthest point sampling then runs in plain PyTorch."

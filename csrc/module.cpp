@@ -54,7 +54,8 @@ void define(py::module_& module) {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     FASTPROTO_SUBMODULE(avx2, FASTPROTO_CPU_ENTRIES)
   }
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
     FASTPROTO_SUBMODULE(avx512, FASTPROTO_CPU_ENTRIES)
   }
 #endif

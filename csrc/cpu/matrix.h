@@ -1,4 +1,4 @@
-// Scratch matrices, and the one register-blocked product on which every dense kernel runs.
+// Scratch matrices, and their products.
 #pragma once
 
 #include <memory>

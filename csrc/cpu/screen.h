@@ -1,7 +1,8 @@
 // Nearest-row searches screen by a product and decide by direct differences.
 //
-// The product of the rows [-2 a, |a|^2, 1] and the columns [b, 1, |b|^2], both centred, gives squared distances with
-// a bounded error. Whatever that error leaves in doubt is measured directly, so the screen never changes a result.
+// The screen rounds each centred row to 16-bit multiples of its own unit, which multiply twice as fast as floats. A
+// score is the squared distance between two such rows, so it has a bounded error. Whatever that error leaves in doubt
+// is measured directly, so the screen never changes a result.
 #pragma once
 
 #include <cfloat>
@@ -56,42 +57,43 @@ inline std::vector<float> rough_centre(const float* rows, int64_t count, int64_t
   return centre;
 }
 
-// Fills out (count, dim + 2).
-inline void screen_rows(const Centred& block, Matrix& out) {
-  for (int64_t row = 0; row < block.count; ++row) {
-    Floats norm{};
-    for (int64_t channel = 0; channel < block.dim; channel += kLanes) {
-      const Floats values = block(row, channel);
-      norm = fused(values, values, norm);
-      store(out[row] + channel, -2.f * values);
-    }
-    out[row][block.dim] = sum_of(norm);
-    out[row][block.dim + 1] = 1;
-  }
-}
+// A rounded row is `pairs` words of two channels each, then its unit and its squared length, the norm. The norm of a
+// row that is not finite, or is nearly so, is NaN, which keeps all its pairs in doubt.
+class Screen {
+ public:
+  explicit Screen(int64_t dim);
 
-// Fills out (dim + 2, count). The columns that pad the last vector are infinitely far away.
-inline void screen_columns(const Centred& block, float* out, int64_t stride) {
-  block.as_columns(out, stride);
-  for (int64_t column = 0; column < block.count; column += kLanes) {
-    Floats norms[2] = {};
-    for (int64_t channel = 0; channel < block.dim; ++channel) {
-      const Floats values = load(out + channel * stride + column), sum = fused(values, values, norms[0]);
-      norms[0] = norms[1];
-      norms[1] = sum;
-    }
-    store(out + block.dim * stride + column, splat(1.f));
-    store(out + (block.dim + 1) * stride + column,
-          first_lanes(block.count - column) ? norms[0] + norms[1] : splat(kInfinity));
-  }
-}
+  int64_t width() const { return pairs_ + 2; }
+  int64_t norm_at() const { return pairs_ + 1; }
 
-// The largest score of a pair that may truly be as near as a pair with this score. Both pairs share the row whose
-// centred squared length is `norm`. A score is off by at most error (|a|^2 + |b|^2) <= error (3 norm + 2 d^2).
-template <class T>
-FASTPROTO_INLINE T doubt_limit(T score, T norm, int64_t dim) {
-  const float error = (dim + 8) * FLT_EPSILON;
-  return (score + 6 * error * norm) * (1 + 5 * error) + FLT_MIN;
-}
+  // Fills out (count, width).
+  void round(const Centred& block, Matrix& out) const;
+
+  // Transposes rounded rows into out (width, count). The columns that pad the last vector are infinitely far away.
+  void to_columns(const Matrix& rounded, int64_t count, float* out, int64_t stride) const;
+
+  // Fills out (height, count) for rounded rows and columns.
+  void score(View rows, View columns, float* out, int64_t stride, int64_t height, int64_t count) const;
+
+  // The largest score of a pair that may truly be as near as a pair with this score. Both pairs share the row a with
+  // this norm. Rounding moves a distance d by at most error (|a| + |b|) <= error (2 |a| + d), and the floats in a
+  // score move it by at most kFloatError (3 norm + 2 d^2).
+  FASTPROTO_INLINE Floats doubt_limit(Floats score, Floats norm) const {
+    const Floats slack = 3 * kFloatError * norm;
+    const Floats reach = square_root(greater(Floats{}, score + slack)) + 4 * (error_ * square_root(norm) + kShortest);
+    return (reach * reach + slack) * growth_;
+  }
+  FASTPROTO_INLINE float doubt_limit(float score, float norm) const {
+    return doubt_limit(splat(score), splat(norm))[0];
+  }
+
+ private:
+  static constexpr float kUnits = 32000;      // in a row's length, which keeps a channel in 16 bits and a product in 32
+  static constexpr float kShortest = 1e-16f;  // A shorter row, whose squares may underflow, is rounded to zero.
+  static constexpr float kFloatError = 8 * FLT_EPSILON;
+
+  int64_t pairs_;
+  float error_, growth_;
+};
 
 }  // namespace fastproto::ISA

@@ -149,6 +149,19 @@ FASTPROTO_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; 
 FASTPROTO_INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 #endif
 
+// A lane of a and of b holds two 16-bit integers. Adds both their products to that lane of the sum.
+FASTPROTO_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+#if defined(__x86_64__)
+  typedef long long Words __attribute__((vector_size(FASTPROTO_BYTES)));
+  return sum + (Ints)FASTPROTO_X86(madd_epi16)((Words)a, (Words)b);
+#elif defined(__aarch64__)
+  return vmlal_s16(vmlal_s16(sum, vmovn_s32(a), vmovn_s32(b)), vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
+#else
+  const auto low = [](Ints pairs) { return ((pairs & 0xffff) ^ 0x8000) - 0x8000; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
 // `lesser` and `greater` return b where either is NaN.
 #if defined(__x86_64__)
 FASTPROTO_INLINE Floats lesser(Floats a, Floats b) { return FASTPROTO_X86(min_ps)(a, b); }

@@ -23,20 +23,19 @@ struct Nearest {
 struct Prototypes {
   Prototypes(const float* data, int64_t classes, int64_t slots, int64_t dim)
       : data(data),
-        dim(dim),
         centre(rough_centre(data, classes * slots, dim)),
         occupied(classes * slots, classes,
                  [=](int64_t row) { return data[row * dim] == kInfinity ? -1 : row / slots; }),
-        rows(occupied.items.size(), dim + 2),
+        rows(occupied.items.size(), Screen(dim).width()),
         finite(classes, true) {
-    screen_rows({data, occupied.items.data(), int64_t(occupied.items.size()), dim, centre.data()}, rows);
+    const Screen screen(dim);
+    screen.round({data, occupied.items.data(), int64_t(occupied.items.size()), dim, centre.data()}, rows);
     for (size_t row = 0; row < occupied.items.size(); ++row) {
-      if (!(rows[row][dim] < kInfinity)) finite[occupied.items[row] / slots] = false;
+      if (std::isnan(rows[row][screen.norm_at()])) finite[occupied.items[row] / slots] = false;
     }
   }
 
   const float* data;
-  int64_t dim;
   std::vector<float> centre;
   Groups occupied;
   Matrix rows;
@@ -47,14 +46,19 @@ struct Prototypes {
 class Search {
  public:
   Search(const float* points, int64_t dim, int64_t slots)
-      : points_(points), dim_(dim), columns_(dim + 2, kBlock), scores_(std::min(kSlab, slots), kBlock) {}
+      : points_(points),
+        dim_(dim),
+        screen_(dim),
+        rounded_(kBlock, screen_.width()),
+        columns_(screen_.width(), kBlock),
+        scores_(std::min(kSlab, slots), kBlock) {}
 
   void take(const int64_t* rows, int64_t size, const Prototypes& prototypes) {
     rows_ = rows;
     size_ = size;
     prototypes_ = &prototypes;
-    for (int64_t point = 0; point < size; ++point) prefetch_row(points_ + rows[point] * dim_, dim_);
-    screen_columns({points_, rows, size, dim_, prototypes.centre.data()}, columns_[0], columns_.stride);
+    screen_.round({points_, rows, size, dim_, prototypes.centre.data()}, rounded_);
+    screen_.to_columns(rounded_, size, columns_[0], columns_.stride);
   }
 
   // Fills nearest[point] with a row of the prototypes, and updates reverse[that row], if given, with a point.
@@ -63,7 +67,7 @@ class Search {
     const int64_t end = prototypes_->occupied.bounds[label + 1];
     for (int64_t first = prototypes_->occupied.bounds[label]; first < end; first += kSlab) {
       const int64_t height = std::min(kSlab, end - first);
-      multiply(prototypes_->rows.view(first), columns_.view(), scores_[0], scores_.stride, height, size_, dim_ + 2);
+      screen_.score(prototypes_->rows.view(first), columns_.view(), scores_[0], scores_.stride, height, size_);
       for (int64_t point = 0; point < size_; point += kLanes)
         to_prototypes(first, height, point, prototypes_->finite[label], nearest);
       for (int64_t row = 0; reverse && row < height; ++row) to_points(first + row, scores_[row], reverse);
@@ -84,7 +88,8 @@ class Search {
       second = lesser(greater(scores, best), second);
       best = lesser(scores, best);
     }
-    const Floats limit = finite ? doubt_limit(best, load(columns_[dim_ + 1] + point), dim_) : splat(kInfinity);
+    const Floats limit =
+        finite ? screen_.doubt_limit(best, load(columns_[screen_.norm_at()] + point)) : splat(kInfinity);
     const uint32_t clear = bits(second > limit);
     const int64_t* prototypes = prototypes_->occupied.items.data() + first;
     for (int lane = 0; lane < std::min<int64_t>(kLanes, size_ - point); ++lane) {
@@ -106,7 +111,7 @@ class Search {
     Nearest& nearest = reverse[prototype];
     Floats least = splat(nearest.distance * nearest.distance);
     for (int64_t point = 0; point < size_; point += kLanes) least = lesser(load(scores + point), least);
-    const float limit = doubt_limit(least_of(least), prototypes_->rows[row][dim_], dim_);
+    const float limit = screen_.doubt_limit(least_of(least), prototypes_->rows[row][screen_.norm_at()]);
     for (int64_t point = 0; point < size_; point += kLanes) {
       for_each_bit(~bits(load(scores + point) > limit) & bits(first_lanes(size_ - point)),
                    [&](int lane) { nearest.offer(measure(point + lane, prototype), rows_[point + lane]); });
@@ -115,7 +120,8 @@ class Search {
 
   const float* points_;
   int64_t dim_, size_ = 0;
-  Matrix columns_, scores_;
+  Screen screen_;
+  Matrix rounded_, columns_, scores_;
   const int64_t* rows_ = nullptr;
   const Prototypes* prototypes_ = nullptr;
 };

@@ -120,24 +120,26 @@ class FeatureSearch {
  public:
   static constexpr int64_t kQueries = 8 * kTileRows, kSpan = 1024, kStretchFloats = 1 << 15;
 
-  // The cloud is kept as panels (dim + 2, kTileColumns), each contiguous.
+  // The cloud is kept as panels of kTileColumns rounded columns, each contiguous.
   explicit FeatureSearch(const Cloud& cloud)
       : cloud_(cloud),
+        screen_(cloud.dim),
         centre_(rough_centre(cloud.points, cloud.size, cloud.dim)),
-        panels_(ceil_div(cloud.size, kTileColumns), (cloud.dim + 2) * kTileColumns) {
+        panels_(ceil_div(cloud.size, kTileColumns), screen_.width() * kTileColumns) {
+    Matrix rounded(kTileColumns, screen_.width());
     for (int64_t first = 0; first < cloud.size; first += kTileColumns) {
       int64_t rows[kTileColumns];
       std::iota(rows, rows + kTileColumns, first);
       const int64_t size = std::min<int64_t>(kTileColumns, cloud.size - first);
-      screen_columns({cloud.points, rows, size, cloud.dim, centre_.data()}, panels_[first / kTileColumns],
-                     kTileColumns);
+      screen_.round({cloud.points, rows, size, cloud.dim, centre_.data()}, rounded);
+      screen_.to_columns(rounded, size, panels_[first / kTileColumns], kTileColumns);
     }
   }
 
   struct Scratch {
     Scratch(int64_t k, int64_t dim)
         : groups(round_up(5 * k / 2 + 1, 2 * kLanes)),
-          queries(kQueries, dim + 2),
+          queries(kQueries, Screen(dim).width()),
           scores(kQueries, kSpan),
           minima(kQueries, groups),
           found(kQueries, Shortlist(k, kSpan)) {}
@@ -150,7 +152,7 @@ class FeatureSearch {
     const int64_t count = std::min(kQueries, cloud_.query_count - first), dim = cloud_.dim;
     int64_t rows[kQueries];
     std::iota(rows, rows + count, first);
-    screen_rows({cloud_.queries, rows, count, dim, centre_.data()}, scratch.queries);
+    screen_.round({cloud_.queries, rows, count, dim, centre_.data()}, scratch.queries);
     for (int64_t query = 0; query < count; ++query) {
       std::fill_n(scratch.minima[query], scratch.groups, kInfinity);
       scratch.found[query].size = 0;
@@ -158,9 +160,9 @@ class FeatureSearch {
     for (int64_t start = 0; start < cloud_.size; start += kSpan) {
       const int64_t span = std::min(kSpan, cloud_.size - start);
       for (int64_t column = 0; column < span; column += kTileColumns) {
-        multiply(scratch.queries.view(), {panels_[(start + column) / kTileColumns], kTileColumns},
-                 scratch.scores[0] + column, scratch.scores.stride, count,
-                 std::min<int64_t>(kTileColumns, span - column), dim + 2);
+        screen_.score(scratch.queries.view(), {panels_[(start + column) / kTileColumns], kTileColumns},
+                      scratch.scores[0] + column, scratch.scores.stride, count,
+                      std::min<int64_t>(kTileColumns, span - column));
       }
       for (int64_t query = 0; query < count; ++query) {
         admit(start, span, query, scratch);
@@ -197,7 +199,7 @@ class FeatureSearch {
       store(group, least);
     }
     const float limit =
-        doubt_limit(bound_of_nearest(minima, groups, cloud_.k), scratch.queries[query][cloud_.dim], cloud_.dim);
+        screen_.doubt_limit(bound_of_nearest(minima, groups, cloud_.k), scratch.queries[query][screen_.norm_at()]);
     Shortlist& found = scratch.found[query];
     found.drop_above(limit);
     found.append_within(limit, scores, span, start);
@@ -209,7 +211,7 @@ class FeatureSearch {
     if (found.size < cloud_.k + kLanes) return;
     store(&found.values[found.size], splat(kInfinity));
     const float bound = bound_of_nearest(found.values.data(), round_up(found.size, kLanes), cloud_.k);
-    found.drop_above(doubt_limit(bound, scratch.queries[query][cloud_.dim], cloud_.dim));
+    found.drop_above(screen_.doubt_limit(bound, scratch.queries[query][screen_.norm_at()]));
   }
 
   // Measures the candidates from `index` on, four at a time, and stops at a row that is not before `end`.
@@ -225,6 +227,7 @@ class FeatureSearch {
   }
 
   Cloud cloud_;
+  Screen screen_;
   std::vector<float> centre_;
   Matrix panels_;
 };

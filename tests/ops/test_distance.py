@@ -53,6 +53,16 @@ def test_close_calls_are_settled_when_no_centre_suits_all_clusters():
     assert_exact(points, torch.arange(80) // 40, prototypes)
 
 
+@pytest.mark.parametrize("dim", [4, 67])
+@pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
+def test_calls_too_close_for_the_screen_are_settled(dim, scale):
+    """Each point has prototypes in all directions, at distances that differ by 3e-5 of their own."""
+    points = torch.randn(6, dim)
+    radii = 0.3 + 1e-5 * torch.stack([torch.randperm(20) for _ in points])
+    around = points[:, None] + radii[..., None] * torch.nn.functional.normalize(torch.randn(6, 20, dim), dim=2)
+    assert_exact(scale * points, torch.arange(6), scale * around)
+
+
 @pytest.mark.parametrize("dim", [2, 20])
 def test_ties_go_to_the_lowest_index(dim):
     points, prototypes = torch.randint(2, (150, dim)).float(), torch.randint(2, (2, 20, dim)).float().repeat(1, 2, 1)

@@ -43,6 +43,13 @@ def test_ties_and_duplicates_go_to_the_lowest_index(dim):
     assert torch.equal(ops.knn(points, 6).indices, dense(points, 6)[1])
 
 
+def test_a_neighbour_is_found_though_all_its_channels_round_away_from_the_query():
+    """Rows are 32,000 long, the C++ screen's units. The nearest rounds outwards and its rivals inwards."""
+    rest = torch.cat([torch.full((1, 63), 300.51), 300.49 + 2 * torch.eye(63)])
+    points = torch.cat([(32000**2 - rest.square().sum(1, keepdim=True)).sqrt(), rest], 1)
+    assert_nearest(torch.cat([points, -points]), 1, 32000 * torch.eye(64)[:1])
+
+
 @pytest.mark.parametrize("dim", [3, 24])
 def test_far_clusters_keep_their_neighbours(dim):
     assert_nearest((torch.randn(2, dim) * 1000).repeat(50, 1) + torch.rand(100, dim), 5)
