@@ -75,7 +75,7 @@ def _class_attention_backward(*inputs: Any) -> tuple[Tensor, Tensor]:
     return _run("class_attention_backward", *inputs)
 
 
-@gradient(_class_attention)
+@gradient(_class_attention, of=(0, 1))
 def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor, grad_log_sums: Tensor) -> tuple[Any, ...]:
     attended, log_sums = outputs
     baselines = (grad * attended).sum(2) - grad_log_sums

@@ -79,7 +79,7 @@ def _rows(classes: Tensor, slots: Tensor, prototypes: Tensor) -> Tensor:
 
 
 @gradient(_min_distance)
-def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None]:
+def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     points, prototypes = inputs
     distances, slots = outputs
     rows = _rows(torch.arange(prototypes.shape[0], device=slots.device), slots, prototypes)
@@ -89,14 +89,14 @@ def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor, _: Tensor
     return grad_points, grad_rows.view(prototypes.shape) if needed[1] else None
 
 
-@gradient(_two_way_distance)
+@gradient(_two_way_distance, of=(0, 2))
 def _(needed: Sequence[bool], inputs: Any, outputs: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     points, labels, prototypes = inputs
     to_prototype, slots, to_point, nearest_point = outputs
     flat, rows = prototypes.flatten(0, 1), _rows(labels, slots, prototypes)
     from_points = distance_gradients(points, flat, rows, to_prototype, grads[0], (needed[0], needed[2]))
     from_rows = distance_gradients(
-        flat, points, nearest_point.flatten(), to_point.flatten(), grads[2].flatten(), (needed[2], needed[0])
+        flat, points, nearest_point.flatten(), to_point.flatten(), grads[1].flatten(), (needed[2], needed[0])
     )
     grad_prototypes = (from_points[1] + from_rows[0]).view(prototypes.shape) if needed[2] else None
     return from_points[0] + from_rows[1], None, grad_prototypes

@@ -82,10 +82,10 @@ def _edge_conv_backward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     return _run("edge_conv_backward", *inputs)
 
 
-@gradient(_edge_conv_statistics)
+@gradient(_edge_conv_statistics, of=(0, 1, 2))
 def _(needed: Sequence[bool], inputs: Any, outputs: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     _, mean, _, winners = outputs
-    grad_maximum, grad_mean, grad_variance, _ = grads
+    grad_maximum, grad_mean, grad_variance = grads
     edges = (inputs[2] >= 0).sum().clamp_min(1)
     grad_neighbour, grad_centre, grad_weight = _edge_conv_backward(
         *inputs, winners, grad_maximum, mean, 2 * grad_variance / edges, grad_mean / edges

@@ -43,10 +43,9 @@ def _class_affine(features: Tensor, labels: Tensor, mean: Tensor, matrices: Tens
     return backends.run("class_affine", features, labels, mean, matrices, shifts)
 
 
-@gradient(_class_moments)
-def _(needed: Sequence[bool], inputs: Any, outputs: Any, *grads: Tensor) -> tuple[Tensor]:
+@gradient(_class_moments, of=(0, 1))
+def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad_mean: Tensor, grad_covariance: Tensor) -> tuple[Tensor]:
     features, labels, _ = inputs
     mean, _, count = outputs
-    grad_mean, grad_covariance, _ = grads
     matrices = (grad_covariance + grad_covariance.mT) / (count - 1).clamp_min(1)[:, None, None]
     return (_class_affine(features, labels, mean, matrices, grad_mean / count.clamp_min(1)[:, None]),)

@@ -59,7 +59,7 @@ def _knn(points: Tensor, queries: Tensor, offsets: Tensor, query_offsets: Tensor
 
 
 @gradient(_knn)
-def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     points, queries = inputs[:2]
     distances, indices = outputs
     return distance_gradients(queries, points, indices, distances, grad, (needed[1], needed[0]))[::-1]

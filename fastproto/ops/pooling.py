@@ -40,6 +40,6 @@ def _neighbour_max_backward(grad: Tensor, neighbours: Tensor, winners: Tensor, p
 
 
 @gradient(_neighbour_max)
-def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor, _: Tensor) -> tuple[Tensor]:
+def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor) -> tuple[Tensor]:
     features, neighbours = inputs
     return (_neighbour_max_backward(grad, neighbours, outputs[1], features.shape[0]),)

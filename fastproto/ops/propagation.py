@@ -47,7 +47,7 @@ def propagate_labels(
         max_iterations = math.ceil(root_condition / 2 * math.log(2 * root_condition / tolerance))
     neighbours, iterations = as_index("neighbours", neighbours), as_size("max_iterations", max_iterations)
     scores, _, residual = _propagate_labels(weights, neighbours, seeds, alpha, tolerance, iterations)
-    return Propagation(scores, residual.detach())
+    return Propagation(scores, residual)
 
 
 def _check_settings(alpha: float, tolerance: float) -> None:
@@ -77,7 +77,7 @@ def _propagate_labels(
 
 
 @gradient(_propagate_labels)
-def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     weights, neighbours, seeds, alpha, *limits = inputs
     scores, scales = outputs[:2]
     adjoint = _propagate_labels(weights, neighbours, grad, alpha, *limits)[0]

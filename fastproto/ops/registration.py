@@ -55,26 +55,30 @@ def operator(*outputs: Array | OnRequest, **inputs: Array | type) -> Callable[[C
     return register
 
 
-def gradient(op: torch._ops.OpOverload) -> Callable[[Callable[..., Any]], None]:
-    """Register the decorated function as the backward of `op`.
+def gradient(op: torch._ops.OpOverload, of: tuple[int, ...] = (0,)) -> Callable[[Callable[..., Any]], None]:
+    """Register the decorated function as the backward of `op`, whose differentiable outputs are numbered in `of`.
 
-    It is called as `function(needed, inputs, outputs, *output_gradients)` and returns gradients for the
+    It is called as `function(needed, inputs, outputs, *gradients_of_those)` and returns gradients for the
     leading inputs; `needed` says which inputs want one.
     """
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> None:
+        outputs = output if isinstance(output, tuple) else (output,)
         ctx.scalars = [None if isinstance(value, Tensor) else value for value in inputs]
-        tensors = [value if isinstance(value, Tensor) else None for value in inputs]
-        ctx.save_for_backward(*tensors, *(output if isinstance(output, tuple) else (output,)))
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs), *outputs)
+        ctx.mark_non_differentiable(*(value for index, value in enumerate(outputs) if index not in of))
+        ctx.set_materialize_grads(False)  # or each of those would be given a tensor of zeros
 
     def register(function: Callable[..., Any]) -> None:
-        def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
             if torch.is_grad_enabled():
                 raise NotImplementedError(f"{op.name()} has no second derivative: do not pass create_graph=True")
             saved, needed = ctx.saved_tensors, ctx.needs_input_grad
             inputs = [tensor if scalar is None else scalar for tensor, scalar in zip(saved, ctx.scalars, strict=False)]
+            outputs = saved[len(inputs) :]
+            given = [torch.zeros_like(outputs[index]) if gradients[index] is None else gradients[index] for index in of]
             with full_precision(saved[0]):
-                results = function(needed, inputs, saved[len(inputs) :], *gradients)
+                results = function(needed, inputs, outputs, *given)
             return tuple(results[index] if wanted else None for index, wanted in enumerate(needed))
 
         torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)

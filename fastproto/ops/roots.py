@@ -65,7 +65,7 @@ def _solve_sylvester(roots: Tensor, right_sides: Tensor, ridge: float) -> Tensor
     return backends.run("solve_sylvester", roots, right_sides, ridge)
 
 
-@gradient(_matrix_roots)
+@gradient(_matrix_roots, of=(0, 1))
 def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad_root: Tensor, grad_inverse: Tensor) -> tuple[Tensor]:
     _, ridge = inputs
     root, inverse_root = outputs

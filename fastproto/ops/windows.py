@@ -82,7 +82,7 @@ def _window_attention_backward(*inputs: Any) -> tuple[Tensor, Tensor]:
     return _run("window_attention_backward", *inputs)
 
 
-@gradient(_window_attention)
+@gradient(_window_attention, of=(0, 1))
 def _(needed: Sequence[bool], inputs: Any, outputs: Any, grad: Tensor, grad_log_sums: Tensor) -> tuple[Any, ...]:
     attended, log_sums = outputs
     baselines = (grad * attended).sum(2) - grad_log_sums
