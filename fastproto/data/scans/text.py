@@ -129,7 +129,8 @@ class TextScan(Scan):
         words: dict[int, tuple[int, str]] = {}
         lines, first = islice(_lines(self._data), self._start, None), self._start + 1
         while chunk := list(islice(lines, CHUNK)):
-            if rows := [line.replace(self._dialect.decimal, ".") for line in chunk if _is_row(line)]:
+            if rows := list(filter(_is_row, chunk)):
+                rows = rows if self._dialect.decimal == "." else [row.replace(",", ".") for row in rows]
                 try:
                     part = np.loadtxt(rows, delimiter=self._dialect.separator, comments=None, ndmin=2)
                     parts.append(part.reshape(len(rows), self._width))
@@ -187,6 +188,8 @@ def _write_text(file: BinaryIO, lines: Iterable[str]) -> None:
 
 
 def _is_row(line: str) -> bool:
+    if line[0] in "-0123456789":
+        return True
     content = line.lstrip(_FILLER)
     return bool(content) and (not content.startswith(("#", "//")) or content.startswith(_ERRORS))
 
@@ -221,7 +224,8 @@ def _find_rows(name: str, head: list[str]) -> tuple[int, Dialect]:
     """Return the first line of points and how to split it: the first after the header, or like those below it."""
     rows = {index: line for index, line in enumerate(head) if _is_row(line)}
     dialect = _find_dialect([line for line in rows.values() if re.search(r"\d", line)][-50:])
-    header = next((index for index, line in enumerate(head) if _is_header(_names(line, dialect))), None)
+    worded = ((index, line) for index, line in enumerate(head) if re.search("[a-zA-Z]", line))
+    header = next((index for index, line in worded if _is_header(_names(line, dialect))), None)
     width = mode([len(dialect.cells(line)) for line in list(rows.values())[-50:]] or [0])
     for index, line in rows.items():
         cells = dialect.cells(line)
