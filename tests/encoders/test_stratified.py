@@ -39,6 +39,7 @@ def test_features_equal_the_literal_form_of_each_cloud_alone(features):
 
 
 def test_a_coupled_batch_and_its_gradients_equal_the_literal_form():
+    torch.manual_seed(1)  # No pooled maximum is then within float32 rounding of a tie, where the gradient jumps.
     (model, state), (points, offsets) = loaded(StratifiedSegmenter(7, coupled=True)), batch(303, 150, 11, side=1.0)
     learned = {key: value.requires_grad_() for key, value in state.items() if "blocks" in key or "0.downs" in key}
     stages = literal.backbone(state, points.split(offsets.diff().tolist()))
