@@ -27,13 +27,6 @@ void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, void* strea
 
 __host__ __device__ constexpr int ceil_div(int size, int step) { return (size + step - 1) / step; }
 
-__device__ inline int warp_max(int value) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-  for (int step = kWarp / 2; step; step /= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, step));
-  return value;
-#else
-  return __reduce_max_sync(kAllLanes, value);
-#endif
-}
+__device__ inline int warp_max(int value) { return __reduce_max_sync(kAllLanes, value); }
 
 }  // namespace fastproto::cuda
