@@ -34,7 +34,7 @@ def assert_read_or_named(path, read, start=0):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("suffix", ["npy", "las", "laz", "ply", "pcd", "csv"])
-def test_scans(suffix, tmp_path):
+def test_a_damaged_scan_is_read_or_named(suffix, tmp_path):
     site, path = landscape(0, 100), tmp_path / f"site.{suffix}"
     np.save(tmp_path / "whole.npy", site)
     with path.open("wb") as file:
@@ -55,12 +55,12 @@ def test_a_damaged_count_in_laz_is_refused(count, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "write"), [("0.h5", write_episode), ("0.pt", write_coseg_episode)])
-def test_episodes(name, write, data, tmp_path):
+def test_a_damaged_episode_is_read_or_named(name, write, data, tmp_path):
     write(tmp_path / name, EvaluationEpisodes(Sampler(Blocks(data, S3DIS), points=64), 0, 1)[0])
     assert_read_or_named(tmp_path / name, lambda path: read_episode(path, S3DIS))
 
 
-def test_a_checkpoints_settings(warm_run, tmp_path):
+def test_a_checkpoint_with_damaged_settings_is_read_or_named(warm_run, tmp_path):
     whole = (warm_run / CHECKPOINT).read_bytes()
     (tmp_path / CHECKPOINT).write_bytes(whole)
     assert_read_or_named(tmp_path / CHECKPOINT, read_weights, whole.index(b"fastproto"))

@@ -94,9 +94,9 @@ def test_scannet_sets_sigma_and_a_known_file_swaps_its_fold(save, monkeypatch):
             r"edge_convs.0.layer.0.weight is \(64, 12\) where \(64, 18\)",
         ),
         (layer("conv.layer.0", 512, 192, 3), r"conv.layer.0.weight is \(512, 192, 3\)"),
-        (layer("edge_convs.3.layer.0", 64, 128, 1, 1), "unexpected .*: edge_convs.3.layer.0.weight"),
-        ({"conv.layer.4.bias": None}, "missing .*: conv.layer.4.bias"),
-        ({"conv.layer.4.bias": torch.full((256,), torch.nan)}, "not finite .*: conv.layer.4.bias"),
+        (layer("edge_convs.3.layer.0", 64, 128, 1, 1), r"unexpected \(1\): edge_convs.3.layer.0.weight"),
+        ({"conv.layer.4.bias": None}, r"missing \(1\): conv.layer.4.bias"),
+        ({"conv.layer.4.bias": torch.full((256,), torch.nan)}, r"not finite \(1\): conv.layer.4.bias"),
     ],
 )
 def test_a_mismatch_is_named(save, change, message):

@@ -68,9 +68,18 @@ def study(
         benchmark, own_fold, seen = weights.benchmark(dataset, fold, data)
         weights.refuse_seen(benchmark.names(benchmark.test_classes(own_fold)), seen)
         blocks = Blocks(data, benchmark)
-        digests = weights.digest(), blocks.fingerprint(), blocks.checksum()
-        shared = repeats, options, recipe, changes, inputs, machine | {"blocks": blocks}
-        bench = Bench(output / "runs", source, benchmark.name, digests, *shared)
+        bench = Bench(
+            runs=output / "runs",
+            encoder_weights=source,
+            dataset=benchmark.name,
+            digests=(weights.digest(), blocks.fingerprint(), blocks.checksum()),
+            repeats=repeats,
+            options=options,
+            recipe=recipe,
+            changes=changes,
+            inputs=inputs,
+            machine=machine | {"blocks": blocks},
+        )
         tasks = [Task(own_fold, *pair) for pair in product(ways or chosen.ways, shots or chosen.shots)]
         if tasks[0] in results:
             raise ValueError(f"two of --encoder-weights are for fold {own_fold}; give one for each fold")
